@@ -1,0 +1,1 @@
+"""The mechanism that every op shares. It knows no op."""

@@ -1,0 +1,237 @@
+"""Turns what people pass into clean operands and options, or says what is wrong with it."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from jax.typing import DTypeLike
+
+ArrayLike = jax.typing.ArrayLike | Sequence[Any]
+Axis = int | np.integer | Sequence[int] | np.ndarray | Array | None
+Operand = Array | np.ndarray  # host data stays on the host until the compiled call takes it
+
+_FLOATS = tuple(map(jnp.dtype, ["float32", "float64", "bfloat16", "float16"]))
+_INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (4, 8, 1, 2))
+_ID_LIMIT = 2**31
+
+
+def is_float(array: Any) -> bool:
+    return array.dtype in _FLOATS
+
+
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype to compute in: float32 for the half types."""
+    return jnp.dtype("float32" if dtype in _FLOATS[2:] else dtype)
+
+
+def promoted_dtype(*arrays: Any) -> np.dtype:
+    """The dtype of a result from `arrays`, even under strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*(jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays))
+
+
+def cast(array: Operand, dtype: DTypeLike) -> Operand:
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """Checks the arguments of one op, and names it in each refusal."""
+
+    op: str
+    refuses_integers: bool = False
+
+    def array(self, name: str, value: Any) -> Operand:
+        """Real numbers, in the dtype that they came in: 64-bit host data is not yet narrowed."""
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{self.op}: {name} is a masked array; pass {name}.filled(...)")
+        array = value if isinstance(value, Array) else self._converted(name, value)
+        if not (is_float(array) or array.dtype in (bool, *_INTEGERS)):
+            raise TypeError(
+                f"{self.op}: {name} must hold integers or float16, bfloat16, float32 or float64 "
+                f"values, got {array.dtype} ({type(value).__name__})"
+            )
+        return array
+
+    def _converted(self, name: str, value: Any) -> Operand:
+        try:
+            if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+                return jnp.asarray(value)
+            array = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.op}: {name} must be array-like: {error}") from error
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+    def _data(self, name: str, value: Any) -> Operand:
+        array = self.array(name, value)
+        if self.refuses_integers and not is_float(array):
+            raise TypeError(
+                f"{self.op}: {name} must be floating-point to have a gradient, got {array.dtype}; "
+                f"convert it to a float type"
+            )
+        return array
+
+    def floats(self, name: str, value: Any) -> Operand:
+        """Data in which integers become the default float."""
+        array = self._data(name, value)
+        return cast(array, array.dtype if is_float(array) else float)
+
+    def numbers(self, name: str, value: Any) -> Operand:
+        """Data in which integers stay integers, and booleans become the default integer."""
+        array = self._data(name, value)
+        narrowed = cast(array, int if array.dtype == bool else array.dtype)
+        if (
+            isinstance(array, np.ndarray)
+            and array.itemsize > narrowed.itemsize
+            and not is_float(array)
+        ):
+            wrapped = array[array != narrowed]
+            if wrapped.size:
+                raise ValueError(
+                    f"{self.op}: {name} holds {wrapped[0]}, which does not fit {narrowed.dtype}; "
+                    f"enable jax_enable_x64 or pass floats"
+                )
+        return narrowed
+
+    def floats_together(self, **values: Any) -> list[Operand]:
+        """Arrays for one formula. Lists, scalars and integers take the others' float type."""
+        arrays = [
+            self.array(name, value) if isinstance(value, int) else self._data(name, value)
+            for name, value in values.items()
+        ]
+        typed = [
+            is_float(array) and hasattr(value, "dtype") and not getattr(value, "weak_type", False)
+            for value, array in zip(values.values(), arrays, strict=True)
+        ]
+        deciding = list(itertools.compress(arrays, typed)) or list(filter(is_float, arrays))
+        common = promoted_dtype(*deciding) if deciding else float
+        return [
+            cast(array, array.dtype if keeps_type else common)
+            for array, keeps_type in zip(arrays, typed, strict=True)
+        ]
+
+    def scalar(self, name: str, value: Any) -> Operand:
+        array = self.array(name, value)
+        if array.ndim:
+            raise ValueError(f"{self.op}: {name} must be a scalar, got shape {array.shape}")
+        return array
+
+    def require_shape(self, name: str, array: Operand, shape: tuple[int, ...], of: str) -> None:
+        if array.shape != shape:
+            raise ValueError(
+                f"{self.op}: {name} must have the shape of {of}, {shape}, got {array.shape}"
+            )
+
+    def require_broadcast(self, name: str, array: Operand, shape: tuple[int, ...], of: str) -> None:
+        pairs = zip(array.shape[::-1], shape[::-1], strict=False)
+        if array.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
+            raise ValueError(
+                f"{self.op}: {name} must broadcast to the shape of {of}, {shape}, got {array.shape}"
+            )
+
+    def _require_static(self, name: str, value: Any) -> None:
+        if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+            raise TypeError(
+                f"{self.op}: {name} must be known at trace time, got a traced value; "
+                f"pass a Python value, or list {name} in jax.jit's static_argnames"
+            )
+
+    def integer(self, name: str, value: Any, expected: str = "an integer") -> int:
+        self._require_static(name, value)
+        try:
+            if not isinstance(value, bool):
+                return operator.index(value)
+        except TypeError:
+            pass
+        raise TypeError(f"{self.op}: {name} must be {expected}, got {value!r}")
+
+    def count(self, name: str, value: Any) -> int:
+        count = self.integer(name, value)
+        if count < 0:
+            raise ValueError(f"{self.op}: {name} must be 0 or more, got {count}")
+        return count
+
+    def flag(self, name: str, value: Any) -> bool:
+        self._require_static(name, value)
+        if np.ndim(value) or value not in (False, True):
+            raise TypeError(f"{self.op}: {name} must be True or False, got {value!r}")
+        return bool(value)
+
+    def axis(self, axis: Any, ndim: int, expected: str = "an integer") -> int:
+        index = self.integer("axis", axis, expected)
+        if not -ndim <= index < ndim:
+            valid = f"use {-ndim} to {ndim - 1}" if ndim else "a scalar has no axis"
+            raise ValueError(
+                f"{self.op}: axis {index} is out of range for an array of rank {ndim}; {valid}"
+            )
+        return index % ndim
+
+    def axes(self, axis: Axis, ndim: int) -> tuple[int, ...]:
+        """Sorted axes, none negative."""
+        if axis is None:
+            return tuple(range(ndim))
+        self._require_static("axis", axis)
+        given: Any = axis.tolist() if isinstance(axis, np.ndarray | Array) else axis
+        several = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        expected = "None, an integer or a sequence of integers"
+        axes = sorted(self.axis(one, ndim, expected) for one in several)
+        if len(set(axes)) < len(axes):
+            raise ValueError(f"{self.op}: axis {given} has a repeated axis; name each one once")
+        return tuple(axes)
+
+    def ids(self, name: str, value: Any) -> Operand:
+        """Integers of any width."""
+        array = self.array(name, value)
+        if isinstance(value, Sequence) and array.size == 0:
+            return array.astype(np.int32)  # NumPy reads an empty list as floats
+        if array.dtype not in _INTEGERS:
+            raise TypeError(f"{self.op}: {name} must hold integers, got {array.dtype}")
+        return array
+
+    def ids_for(self, data: Operand, segment_ids: Any) -> Operand:
+        ids = self.ids("segment_ids", segment_ids)
+        if ids.shape != data.shape[: ids.ndim]:
+            raise ValueError(
+                f"{self.op}: the shape of segment_ids must be a prefix of the shape of data, "
+                f"{data.shape}, got {ids.shape}"
+            )
+        return ids
+
+    def num_segments(self, value: Any, ids: Operand) -> int:
+        if jax.export.is_symbolic_dim(value):
+            return value
+        if value is not None:
+            count, source = self.integer("num_segments", value), ""
+        elif isinstance(ids, Tracer):
+            raise ValueError(
+                f"{self.op}: num_segments=None needs concrete segment_ids, got traced ones; "
+                f"pass num_segments as a Python integer"
+            )
+        else:
+            count = max(int(np.asarray(ids).max()) + 1, 0) if math.prod(ids.shape) else 0
+            source = " (the largest of segment_ids plus one)"
+        if not 0 <= count < _ID_LIMIT:
+            raise ValueError(
+                f"{self.op}: num_segments must be from 0 to 2**31 - 1, got {count}{source}"
+            )
+        return count
+
+
+def as_int32_ids(ids: Operand) -> Operand:
+    """Narrow ids so that none wraps into range: those that int32 cannot hold become negative."""
+    if ids.dtype.itemsize == 8:
+        xp: Any = np if isinstance(ids, np.ndarray) else jnp
+        return xp.where((ids >= 0) & (ids < _ID_LIMIT), ids.astype(np.int32), np.int32(-1))
+    return cast(ids, np.int32)

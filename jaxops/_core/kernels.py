@@ -1,0 +1,89 @@
+"""Finds, registers and calls the C++ kernels."""
+
+import ctypes
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax import Array
+
+
+def _open(instruction_set: str) -> ctypes.CDLL:
+    # An editable install keeps the sources and the libraries in different folders.
+    folders = sys.modules["jaxops"].__path__
+    paths = (Path(folder, f"libjaxops_{instruction_set}.so") for folder in folders)
+    path = next((path for path in paths if path.exists()), None)
+    if path is None:
+        raise OSError(f"there is no compiled library in {', '.join(folders)}")
+    return ctypes.CDLL(str(path))
+
+
+def instruction_sets() -> list[str]:
+    """The builds of the kernels that this processor can run, the fastest last."""
+    return ["baseline", "avx2"] if _open("baseline").jaxops_supports_avx2() else ["baseline"]
+
+
+def _chosen_instruction_set() -> str:
+    available = instruction_sets()
+    chosen = os.environ.get("JAXOPS_INSTRUCTION_SET") or available[-1]
+    if chosen not in available:
+        raise ValueError(f"JAXOPS_INSTRUCTION_SET is {chosen!r}; this machine has {available}")
+    return chosen
+
+
+@functools.cache
+def load_failure() -> str | None:
+    """Register the kernels once. Returns why that failed, or None."""
+    try:
+        library = _open(_chosen_instruction_set())
+        library.jaxops_kernel_names.restype = ctypes.c_char_p
+        # Started first, a backend that refuses our FFI version raises here. Otherwise it would
+        # meet the handlers while starting, and fail to start at all.
+        jax.local_devices(backend="cpu")
+        handler = jax.ffi.pycapsule(library.jaxops_handler)
+        for name in library.jaxops_kernel_names().decode().split():
+            jax.ffi.register_ffi_target(f"jaxops_{name}", handler, platform="cpu")
+    except (OSError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def has_native_kernels() -> bool:
+    """Whether the C++ CPU kernels are loaded. Without them, every op runs its portable path.
+
+    The first call starts JAX's backends, as `jax.devices()` does.
+    """
+    return load_failure() is None
+
+
+has_native_kernels.__module__ = "jaxops"  # so that it pickles by its public name
+
+
+@functools.cache
+def loaded_or_warn() -> bool:
+    if not has_native_kernels():
+        warnings.warn(
+            f"jaxops runs its slower portable path, as its CPU kernels did not load: "
+            f"{load_failure()}. Reinstall it with a C++ compiler present; to work inside a "
+            f"checkout, install with `pip install -e .`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return has_native_kernels()
+
+
+def run_kernel(
+    name: str, inputs: Sequence[Array], shapes: Sequence[tuple[int, ...]], *options: int
+) -> list[Array]:
+    """Call a kernel. Its results have `shapes`, and the dtype of the first input.
+
+    Every kernel takes leading axes that it was not told of as a batch, so `vmap` stays one call.
+    """
+    results = [jax.ShapeDtypeStruct(shape, inputs[0].dtype) for shape in shapes]
+    call = jax.ffi.ffi_call(f"jaxops_{name}", results, vmap_method="broadcast_all")
+    return list(call(*inputs, kernel=name, options=np.array(options or [0], np.int64)))

@@ -1,0 +1,198 @@
+"""The base class of every op: a `jax.custom_vjp` that also has forward mode."""
+
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar, cast
+
+import jax
+from jax import Array, lax
+
+from jaxops._core import kernels
+from jaxops._core.arguments import Arguments, Operand, is_float
+from jaxops._core.binding import Binding, Gradients, Results
+from jaxops._core.sharding import Spec, vary_alike
+
+Implementation = Literal["xla", "native"] | None
+Options = TypeVar("Options")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_IMPLEMENTATION_DOC = """\
+implementation: None for the fastest path that applies, "xla" for the portable one, or
+    "native" for the C++ CPU kernel, which raises NotImplementedError if there is none."""
+
+
+class Request(NamedTuple, Generic[Options]):
+    """A call whose arguments have been checked."""
+
+    options: Options  # hashable
+    operands: tuple[Operand | list[Operand] | None, ...]
+
+
+class Op(jax.custom_vjp, Generic[Options]):
+    """An op and its derivative rules.
+
+    A subclass is a family of ops with one signature. It defines `__call__` and `bp`, which check
+    their arguments and hand a `Request` to `run` and `run_bp`, and the rules below. Each rule
+    takes the request's operands last.
+    """
+
+    # Set where XLA and `jax.checkpoint` should see the portable code itself, as with a matmul.
+    transparent = False
+    # Set where the backward rules need only the type of the first operand, as with a sum. They are
+    # then given zeros for it, and the data need not be held until the backward pass.
+    forgets_data = False
+    # (options, tangents, *operands) -> the output's tangent. Forward mode transposes `backward`
+    # unless this is defined, so only a `backward` that is not linear in form needs it.
+    tangent: Callable[..., Any] | None = None
+
+    def forward(self, options: Options, *operands: Any) -> Results:
+        """The portable forward rule: the output, then what it saves for the backward rules.
+
+        Saved arrays count as constants under differentiation. `backward` may use those that are
+        (a count) or that cancel (a shift, a scale), and must recompute the others. Either
+        backward rule may be given what either forward rule saved.
+        """
+        raise NotImplementedError
+
+    def backward(
+        self, options: Options, grad: Any, saved: Sequence[Array], *operands: Any
+    ) -> Gradients:
+        """The portable backward rule: one gradient for each operand, None for those without."""
+        raise NotImplementedError
+
+    def has_kernel(self, options: Options, *operands: Any) -> bool:
+        """Whether `native_forward` and `native_backward` serve these floating-point operands."""
+        return False
+
+    def native_forward(self, options: Options, *operands: Any) -> Results:
+        raise NotImplementedError
+
+    def native_backward(
+        self, options: Options, grad: Any, saved: Sequence[Array], *operands: Any
+    ) -> Gradients:
+        raise NotImplementedError
+
+    def output_spec(self, options: Options, *specs: Any) -> Spec | list[Spec]:
+        """How the output is sharded on an Explicit mesh, given how the operands are."""
+        return specs[0]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Under jax_custom_vjp3, custom_vjp.__new__ would return another class.
+        return object.__new__(cls)
+
+    def __init__(self, name: str, doc: str) -> None:
+        def fun(static: tuple[Options, Implementation], *operands: Any) -> Any:
+            return fwd(static, *operands)[0]
+
+        def fwd(static: tuple[Options, Implementation], *operands: Any) -> Any:
+            operands = _typed_alike(operands)
+            output, *saved = Binding(self, *static, operands).forward(operands)
+            return output, (operands, saved)
+
+        def bwd(static: tuple[Options, Implementation], residuals: Any, grad: Any) -> Any:
+            operands, saved = residuals
+            return Binding(self, *static, operands).backward(operands, saved, grad)
+
+        def bp(static: tuple[Options, Implementation], grad: Any, *operands: Any) -> Any:
+            grad, *alike = _typed_alike((grad, *operands))
+            output, residuals = fwd(static, *alike)
+            Arguments(f"{name}_bp").require_shape("grad", grad, output.shape, "the output")
+            return bwd(static, residuals, grad.astype(output.dtype))
+
+        fun.__name__, bp.__name__ = name, f"{name}_bp"
+        super().__init__(fun, nondiff_argnums=(0,))
+        self.defvjp(fwd, bwd)
+        # custom_vjp.__call__ refuses forward mode. The primitive inside `fun` carries the same
+        # backward rule, so calls go straight to it.
+        self._run, self._run_bp = jax.jit(fun, static_argnums=0), jax.jit(bp, static_argnums=0)
+
+        del self.__dict__["__wrapped__"]
+        self.name = self.__name__ = self.__qualname__ = name
+        self.__module__ = "jaxops"
+        self.__signature__ = inspect.signature(self.__call__)
+        self.description = inspect.cleandoc(doc)
+        self.__doc__ = _documentation(self.description, self.__call__)
+
+    def run(self, request: Request[Options], implementation: Implementation) -> Any:
+        self._check_implementation(self.name, request, implementation)
+        with jax.disable_jit(False):
+            return self._run((request.options, implementation), *request.operands)
+
+    def run_bp(self, request: Request[Options], grad: Any, implementation: Implementation) -> Any:
+        name = f"{self.name}_bp"
+        grad = Arguments(name).floats("grad", grad)
+        self._check_implementation(name, request, implementation)
+        with jax.disable_jit(False):
+            return self._run_bp((request.options, implementation), grad, *request.operands)
+
+    def arguments(self, bp: bool = False) -> Arguments:
+        return Arguments(f"{self.name}_bp", refuses_integers=True) if bp else Arguments(self.name)
+
+    def kernel_applies(self, options: Options, operands: Sequence[Any]) -> bool:
+        return is_float(jax.tree.leaves(operands)[0]) and self.has_kernel(options, *operands)
+
+    def _check_implementation(
+        self, name: str, request: Request[Options], implementation: Implementation
+    ) -> None:
+        if not isinstance(implementation, str | None) or implementation not in (
+            None,
+            "xla",
+            "native",
+        ):
+            raise ValueError(
+                f"{name}: implementation must be None, 'xla' or 'native', got {implementation!r}"
+            )
+        if implementation != "native":
+            return
+        if not self.kernel_applies(*request):
+            dtype = jax.tree.leaves(request.operands)[0].dtype
+            cause = f"has no kernel for this op on {dtype} with these options"
+        elif not kernels.has_native_kernels():
+            cause = f"needs the kernels, which did not load: {kernels.load_failure()}"
+        else:
+            return
+        raise NotImplementedError(f"{name}: implementation='native' {cause}; use None or 'xla'")
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        # A descriptor is a routine to `help()`, which then shows the signature.
+        return self
+
+    def __reduce__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<jaxops.{self.name}>"
+
+
+def public_bp(method: Method) -> Method:
+    """Turn an op's `bp` method into a function that is documented and pickled as `<op>_bp`."""
+    name = cast(Any, method).__self__.name
+
+    @functools.wraps(method)
+    def bp(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    bp.__name__ = bp.__qualname__ = f"{name}_bp"
+    bp.__module__ = "jaxops"
+    bp.__doc__ = (
+        f"The backward op of `{name}`: what `jax.vjp` gives for the cotangent `grad`.\n\n"
+        f"`grad` has the shape of the output, and the other arguments are those of `{name}`.\n"
+        f"Integer data is refused.\n\n{inspect.getdoc(method)}"
+    )
+    return cast(Method, bp)
+
+
+def _documentation(own: str, call: Callable[..., Any]) -> str:
+    """An op's own text, with its family's arguments set before the example."""
+    text, heading, example = own.partition("\n\nExample:")
+    arguments = inspect.cleandoc(call.__doc__ or "").removeprefix("Args:\n")
+    arguments = textwrap.indent(f"{arguments}\n{_IMPLEMENTATION_DOC}", "    ")
+    return f"{text}\n\nArgs:\n{arguments}{heading}{example}"
+
+
+def _typed_alike(operands: Any) -> Any:
+    leaves, tree = jax.tree.flatten(operands)
+    strong = [lax.convert_element_type(leaf, leaf.dtype) for leaf in leaves]
+    return tree.unflatten(vary_alike(strong))

@@ -1,0 +1,230 @@
+"""The two JAX primitives behind every op.
+
+`apply` is a function with a rule of its own for derivatives. `apply_linear` is a linear map
+that knows its transpose. Both stay opaque until lowering, when the platform is known and either
+the native kernel or the portable path takes their place.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxops._core import kernels
+
+Function = Callable[..., Sequence[Array]]
+# (arguments, results, tangents) -> the results' tangents. None stands for a zero.
+Derivative = Callable[[list[Array], list[Array], list[Array | None]], list[Array | None]]
+BatchAxes = Sequence[int | None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Paths:
+    """The ways to compute one function from arrays to a list of arrays."""
+
+    name: str
+    # Gives results of the right types, and is far quicker to trace than `portable` may be.
+    outline: Function
+    portable: Function
+    native: Function | None = None
+    native_required: bool = False
+    # Whether JAX's own transforms may take `portable` apart.
+    transparent: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def vmap(self, axes: BatchAxes) -> "Paths":
+        over = functools.partial(jax.vmap, in_axes=tuple(axes))
+        return dataclasses.replace(
+            self,
+            outline=over(self.outline),
+            portable=over(self.portable),
+            native=self.native and over(self.native),
+        )
+
+
+def apply(paths: Paths, derivative: Derivative, *args: Array) -> list[Array]:
+    return _apply_p.bind(*args, paths=paths, derivative=derivative)
+
+
+def apply_linear(
+    paths: Paths, transposed: Paths, fixed: Sequence[Array], linear: Sequence[Array]
+) -> list[Array]:
+    """Compute `paths(*fixed, *linear)`, whose transpose is `transposed(*fixed, *cotangents)`."""
+    return _linear_p.bind(*fixed, *linear, paths=paths, transposed=transposed, n_fixed=len(fixed))
+
+
+def pick(values: Iterable[Any], chosen: Iterable[bool]) -> list[Any]:
+    return [value for value, is_chosen in zip(values, chosen, strict=True) if is_chosen]
+
+
+def put(values: Iterable[Any], chosen: Iterable[bool], new: Iterable[Any]) -> list[Any]:
+    """The inverse of `pick`: `values`, with `new` in the chosen places."""
+    new = iter(new)
+    return [next(new) if is_chosen else old for old, is_chosen in zip(values, chosen, strict=True)]
+
+
+def _is_on_one_device(module: mlir.ModuleContext) -> bool:
+    """Whether each array is whole on its device. XLA would gather any other for an FFI call."""
+    context = module.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        return all(size == 1 or axis in context.manual_axes for axis, size in sizes)
+    return context.num_devices == 1
+
+
+def _choose_path(paths: Paths, module: mlir.ModuleContext, on_cpu: bool) -> Function:
+    if paths.native is None:
+        return paths.portable
+    exporting = module.lowering_parameters.for_export
+    if paths.native_required:
+        if exporting or not on_cpu:
+            cause = "cannot be exported" if exporting else "runs only on a CPU"
+            raise NotImplementedError(
+                f"{paths.name}: implementation='native' {cause}; use None or 'xla'"
+            )
+        return paths.native
+    if on_cpu and not exporting and _is_on_one_device(module) and kernels.loaded_or_warn():
+        return paths.native
+    return paths.portable
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, on_cpu: bool, paths: Paths, **_: Any) -> Any:
+    function = _choose_path(paths, ctx.module_context, on_cpu)
+    return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
+
+
+def _evaluate(primitive: Primitive, *args: Array, paths: Paths, **params: Any) -> list[Array]:
+    # Compiled even when run eagerly, so that debug_nans sees results, not guarded branches.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = jax.jit(functools.partial(primitive.bind, paths=paths, **params))(*args)
+    if jax.config.jax_debug_nans and any(jnp.isnan(result).any() for result in results):
+        raise FloatingPointError(f"invalid value (nan) encountered in {paths.name}")
+    return results
+
+
+def _result_types(*types: Any, paths: Paths, **_: Any) -> Any:
+    return jax.make_jaxpr(paths.outline)(*types).out_avals
+
+
+def _define(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(_evaluate, primitive))
+    primitive.def_abstract_eval(_result_types)
+    mlir.register_lowering(primitive, functools.partial(_lower, on_cpu=False))
+    mlir.register_lowering(primitive, functools.partial(_lower, on_cpu=True), platform="cpu")
+    return primitive
+
+
+def _batch_first(args: Sequence[Array], axes: BatchAxes) -> tuple[list[Array], list[int | None]]:
+    moved = [x if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(args, axes, strict=True)]
+    return moved, [None if at is None else 0 for at in axes]
+
+
+def _is_nonzero(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+
+
+def _apply_jvp(
+    args: Sequence[Array], tangents: Sequence[Any], *, paths: Paths, derivative: Derivative
+) -> tuple[list[Array], list[Any]]:
+    results = list(paths.portable(*args)) if paths.transparent else apply(paths, derivative, *args)
+    moved = derivative(list(args), results, [t if _is_nonzero(t) else None for t in tangents])
+    return results, [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+        for result, tangent in zip(results, moved, strict=True)
+    ]
+
+
+def _apply_transpose(
+    cotangents: Sequence[Any], *args: Any, paths: Paths, derivative: Derivative
+) -> list[Array | None]:
+    """Serve `jax.linear_transpose` of an op that is linear, such as a sum."""
+    linear = [ad.is_undefined_primal(arg) for arg in args]
+    used = [_is_nonzero(cotangent) for cotangent in cotangents]
+    origin = [ad.zeros_like_aval(arg.aval) for arg in pick(args, linear)]
+    _, pull = jax.vjp(
+        lambda *xs: pick(apply(paths, derivative, *put(args, linear, xs)), used), *origin
+    )
+    return put([None] * len(args), linear, pull(pick(cotangents, used)))
+
+
+def _apply_batch(
+    args: Sequence[Array], axes: BatchAxes, *, paths: Paths, derivative: Derivative
+) -> tuple[list[Array], list[int]]:
+    args, axes = _batch_first(args, axes)
+    results = apply(paths.vmap(axes), jax.vmap(derivative, (axes, 0, axes)), *args)
+    return results, [0] * len(results)
+
+
+def _linear_jvp(
+    args: Sequence[Array], tangents: Sequence[Any], *, paths: Paths, transposed: Paths, n_fixed: int
+) -> tuple[list[Array], list[Array]]:
+    fixed, linear = args[:n_fixed], args[n_fixed:]
+    terms: list[Sequence[Array]] = []
+    if any(map(_is_nonzero, tangents[n_fixed:])):
+        moved = [ad.instantiate_zeros(tangent) for tangent in tangents[n_fixed:]]
+        terms.append(apply_linear(paths, transposed, fixed, moved))
+    live = [_is_nonzero(tangent) for tangent in tangents[:n_fixed]]
+    if any(live):
+
+        def portable(*xs: Array) -> Sequence[Array]:
+            return paths.portable(*put(fixed, live, xs), *linear)
+
+        terms.append(jax.jvp(portable, pick(fixed, live), pick(tangents[:n_fixed], live))[1])
+    results = apply_linear(paths, transposed, fixed, linear)
+    terms = terms or [[jnp.zeros_like(result) for result in results]]
+    return results, [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
+
+
+def _linear_transpose(
+    cotangents: Sequence[Any], *args: Any, paths: Paths, transposed: Paths, n_fixed: int
+) -> list[Array | None]:
+    fixed, linear = args[:n_fixed], args[n_fixed:]
+    if any(map(ad.is_undefined_primal, fixed)):
+        raise NotImplementedError(
+            f"{paths.name}: jax.linear_transpose applies to its grad alone; use jax.vjp"
+        )
+    results = apply_linear(transposed, paths, fixed, [ad.instantiate_zeros(c) for c in cotangents])
+    wanted = [
+        r if ad.is_undefined_primal(x) else None for x, r in zip(linear, results, strict=True)
+    ]
+    return [None] * n_fixed + wanted
+
+
+def _linear_batch(
+    args: Sequence[Array], axes: BatchAxes, *, paths: Paths, transposed: Paths, n_fixed: int
+) -> tuple[Sequence[Array], list[int]]:
+    args, axes = _batch_first(args, axes)
+    if paths.transparent and None in axes[n_fixed:]:
+        # A shared weight: transposed in the open, its gradient is one contraction over the batch.
+        results = paths.vmap(axes).portable(*args)
+    else:
+        linear = jax.vmap(lambda *xs: xs[n_fixed:], tuple(axes))(*args)
+        n_results = len(jax.eval_shape(paths.vmap(axes).outline, *args))
+        results = apply_linear(
+            paths.vmap(axes[:n_fixed] + [0] * len(linear)),
+            transposed.vmap(axes[:n_fixed] + [0] * n_results),
+            args[:n_fixed],
+            linear,
+        )
+    return results, [0] * len(results)
+
+
+_apply_p = _define("jaxops_apply")
+ad.primitive_jvps[_apply_p] = _apply_jvp
+ad.primitive_transposes[_apply_p] = _apply_transpose
+batching.primitive_batchers[_apply_p] = _apply_batch
+
+_linear_p = _define("jaxops_linear")
+ad.primitive_jvps[_linear_p] = _linear_jvp
+ad.primitive_transposes[_linear_p] = _linear_transpose
+batching.primitive_batchers[_linear_p] = _linear_batch
