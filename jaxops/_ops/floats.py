@@ -1,0 +1,81 @@
+"""Exact scaling by powers of two, and other care that floating-point ranges need."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxops._core.arguments import wide_dtype
+
+HEADROOM = 2.0**32  # dividing by this leaves room to add more terms than any array has
+
+
+def opaque(constant: float, like: Array) -> Array:
+    """A factor that XLA cannot merge with another, which it does even if that overflows."""
+    return lax.optimization_barrier(jnp.asarray(constant, like.dtype))
+
+
+def widen(x: Array) -> Array:
+    """Half types as float32, and any other type as it is."""
+    return x.astype(wide_dtype(x.dtype))
+
+
+def largest_exponent(dtype: DTypeLike) -> int:
+    """The largest `e` for which both `2**e` and `2**-e` are normal numbers."""
+    return -int(jnp.finfo(dtype).minexp)
+
+
+def bits_dtype(dtype: DTypeLike) -> np.dtype:
+    return np.dtype(f"int{jnp.finfo(dtype).bits}")
+
+
+def exponent_of(x: Array) -> Array:
+    """`floor(log2(abs(x)))` in the dtype of `x`; 0 for zero, inf and NaN. It has no derivative."""
+    limit = largest_exponent(x.dtype)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), bits_dtype(x.dtype))
+    all_ones = 2 * limit + 3
+    field = (bits >> int(jnp.finfo(x.dtype).nmant)) & all_ones
+    exponent = jnp.clip(field - (limit + 1), -limit, limit)
+    return jnp.where((x == 0) | (field == all_ones), 0, exponent).astype(x.dtype)
+
+
+def power_of_two(exponent: Array) -> Array:
+    """`2**exponent` for whole exponents, held within the normal numbers."""
+    dtype, limit = exponent.dtype, largest_exponent(exponent.dtype)
+    field = jnp.clip(exponent, -limit, limit).astype(bits_dtype(dtype)) + (limit + 1)
+    return lax.bitcast_convert_type(field << int(jnp.finfo(dtype).nmant), dtype)
+
+
+def scale_of(x: Array) -> Array:
+    """A power of two near `abs(x)`, by which division is exact."""
+    return power_of_two(exponent_of(x))
+
+
+def reciprocal_or_zero(x: Array) -> Array:
+    return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
+
+
+def sqrt_with_flat_zero(x: Array) -> Array:
+    """A square root whose derivatives at zero are zero."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def gap_below(x: Array, peak: Array) -> Array:
+    """`x - peak` for `x <= peak`: -inf for -inf under any peak, and 0 for +inf."""
+    at_infinite_peak = jnp.isinf(peak) & (x == peak)
+    return jnp.where(at_infinite_peak, jnp.minimum(peak, 0), x - peak)
+
+
+def round_toward_zero(x: Array, dtype: DTypeLike) -> Array:
+    """Convert to `dtype`, without growing any magnitude if that is a half type."""
+    x = x.astype(wide_dtype(dtype))
+    if x.dtype == dtype:
+        return x
+    # On bits, since XLA may elide a round trip through the half type.
+    info = jnp.finfo(dtype)
+    mask = -1 << (int(jnp.finfo(x.dtype).nmant) - int(info.nmant))
+    cut = lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.int32) & mask, x.dtype)
+    if dtype == jnp.float16:
+        step = float(info.smallest_subnormal)
+        cut = jnp.where(jnp.abs(x) < float(info.tiny), jnp.trunc(x / step) * step, cut)
+    return cut.astype(dtype)

@@ -1,0 +1,194 @@
+"""The two ways to group elements for a portable reduction: by axes, and by ids."""
+
+import dataclasses
+import math
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxops._ops.lines import Lines
+from jaxops._ops.numbers import NumberType, Wide
+from jaxops._ops.rescue import plain_or_wide
+from jaxops._ops.views import View
+
+
+class Groups(Protocol):
+    """Each element of an array belongs to one group, or is dropped and has no effect."""
+
+    @property
+    def undefined(self) -> float:
+        """The mean or variance of too few elements."""
+
+    def keep(self, x: Array, fill: float = 0) -> Array:
+        """`x`, with `fill` for the dropped elements."""
+
+    def spread(self, values: Array) -> Array:
+        """Each group's value at its elements, and zero at the dropped ones."""
+
+    def size(self, dtype: DTypeLike) -> Array:
+        """How many elements each group has. It broadcasts to the groups' shape."""
+
+    def count(self, chosen: Array, dtype: DTypeLike) -> Array: ...
+
+    def sum(self, x: Array) -> Array: ...
+
+    def max(self, x: Array) -> Array: ...
+
+    def min(self, x: Array) -> Array: ...
+
+    def product(self, x: Array) -> Array: ...
+
+    def product_of_others(self, x: Array, factor: Array) -> Array:
+        """For each element, the product of the rest of its group, times its own `factor`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Slices:
+    """The slices of an array over some axes, less what `mask` leaves out."""
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    keepdims: bool = False
+    mask: Array | None = None
+    undefined = math.nan
+
+    @property
+    def view(self) -> View:
+        return View(self.shape, self.axes)
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        if self.keepdims:
+            return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape))
+        return self.view.other_sizes
+
+    def keep(self, x: Array, fill: float = 0) -> Array:
+        if self.mask is None:
+            return x
+        return jnp.where(jnp.broadcast_to(self.mask, self.shape), x, np.array(fill, x.dtype))
+
+    def spread(self, values: Array) -> Array:
+        kept = values if self.keepdims else jnp.expand_dims(values, self.axes)
+        return self.keep(jnp.broadcast_to(kept, self.shape))
+
+    def size(self, dtype: DTypeLike) -> Array:
+        if self.mask is None:
+            length = self.view.length
+            length = jnp.asarray(length) if jax.export.is_symbolic_dim(length) else float(length)
+            return jnp.full(self.result_shape, length, dtype)
+        return self.count(jnp.ones(self.shape, bool), dtype)
+
+    def count(self, chosen: Array, dtype: DTypeLike) -> Array:
+        return self.sum(chosen.astype(dtype))
+
+    def sum(self, x: Array) -> Array:
+        return jnp.sum(self.keep(x), self.axes, keepdims=self.keepdims)
+
+    def max(self, x: Array) -> Array:
+        low = _limits(x.dtype)[0]
+        return jnp.max(self.keep(x, low), self.axes, keepdims=self.keepdims, initial=low)
+
+    def min(self, x: Array) -> Array:
+        high = _limits(x.dtype)[1]
+        return jnp.min(self.keep(x, high), self.axes, keepdims=self.keepdims, initial=high)
+
+    def product(self, x: Array) -> Array:
+        x = self.keep(x, 1)
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            return jnp.prod(x, self.axes, keepdims=self.keepdims)
+        one = Wide(*(np.array(part, x.dtype) for part in Wide.one()))
+        return lax.reduce(Wide.of(x), one, Wide.times, self.axes).value().reshape(self.result_shape)
+
+    def product_of_others(self, x: Array, factor: Array) -> Array:
+        view = self.view
+        merged = view.merge(self.keep(x, 1)), view.merge(self.keep(factor))
+        return view.restore(_product_of_others(Lines(view.axis), *merged))
+
+
+@dataclasses.dataclass(frozen=True)
+class Segments:
+    """The rows of an array that share an id. A row whose id is out of range is dropped."""
+
+    ids: Array  # int32, one for each row
+    num_segments: int
+    ndim: int  # of the data
+    undefined = 0.0
+
+    def _as_column(self, per_row: Array) -> Array:
+        return jnp.expand_dims(per_row, range(1, self.ndim))
+
+    def _scatter(self, method: str, x: Array, start: float, ids: Array | None = None) -> Array:
+        table = jnp.full((self.num_segments, *x.shape[1:]), np.array(start, x.dtype))
+        if self.num_segments == 0:
+            return table
+        update = getattr(table.at[self.ids if ids is None else ids], method)
+        return update(x, mode="drop", wrap_negative_indices=False)
+
+    def keep(self, x: Array, fill: float = 0) -> Array:
+        kept = (self.ids >= 0) & (self.ids < self.num_segments)
+        return jnp.where(self._as_column(kept), x, np.array(fill, x.dtype))
+
+    def spread(self, values: Array) -> Array:
+        if self.num_segments == 0:
+            return jnp.zeros(self.ids.shape + values.shape[1:], values.dtype)
+        return values.at[self.ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def size(self, dtype: DTypeLike) -> Array:
+        return self._as_column(self.count(jnp.ones(self.ids.shape, bool), dtype))
+
+    def count(self, chosen: Array, dtype: DTypeLike) -> Array:
+        # A scatter adds one at a time, which would stall at 2**24 in float32.
+        return self.sum(chosen.astype(np.int32)).astype(dtype)
+
+    def sum(self, x: Array) -> Array:
+        return self._scatter("add", x, 0)
+
+    def max(self, x: Array) -> Array:
+        return self._scatter("max", x, _limits(x.dtype)[0])
+
+    def min(self, x: Array) -> Array:
+        return self._scatter("min", x, _limits(x.dtype)[1])
+
+    def _sorted(self) -> tuple[Array, Array, Array]:
+        """The order that sorts the rows, their ids in that order, and where those change."""
+        ids, order = lax.sort_key_val(self.ids, lax.iota(np.int32, self.ids.shape[0]))
+        return order, ids, ids != jnp.roll(ids, 1)
+
+    def product(self, x: Array) -> Array:
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            return self._scatter("multiply", x, 1)
+        # A scatter cannot carry an exponent, so scan the sorted rows and keep each run's last.
+        order, ids, cuts = self._sorted()
+        lines = Lines(0, cuts=self._as_column(cuts))
+        is_last = Lines(0, reverse=True).shift(cuts, True)
+        rows = self.keep(x, 1)[order]
+        products = plain_or_wide(
+            lambda number: lines.products(number.of(rows)).value(), lines, rows
+        )
+        return self._scatter("set", products, 1, jnp.where(is_last, ids, -1))
+
+    def product_of_others(self, x: Array, factor: Array) -> Array:
+        order, _, cuts = self._sorted()
+        lines = Lines(0, cuts=self._as_column(cuts))
+        others = _product_of_others(lines, self.keep(x, 1)[order], self.keep(factor)[order])
+        return others[jnp.zeros_like(order).at[order].set(lax.iota(np.int32, order.shape[0]))]
+
+
+def _limits(dtype: np.dtype) -> tuple[float, float]:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return dtype.type(np.iinfo(dtype).min), dtype.type(np.iinfo(dtype).max)
+    return -math.inf, math.inf
+
+
+def _product_of_others(lines: Lines, x: Array, factor: Array) -> Array:
+    """What came before, times what follows: dividing the product by `x` would fail at a zero."""
+
+    def rule(number: NumberType) -> Array:
+        before, after = (way.products_before(number.of(x)) for way in (lines, lines.backwards()))
+        return before.times(after).times(number.of(factor)).value()
+
+    return plain_or_wide(rule, lines, x, factor)

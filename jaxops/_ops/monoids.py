@@ -1,0 +1,109 @@
+"""The portable rules of the inclusive scans. Arrays arrive in float32 or wider."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._ops.floats import HEADROOM, gap_below, reciprocal_or_zero
+from jaxops._ops.lines import Lines
+from jaxops._ops.numbers import NumberType
+from jaxops._ops.rescue import plain_or_wide, quick_or_careful
+
+
+class Monoid:
+    kernel: str
+    identity: float
+    keeps_integers = True
+    is_linear = False
+    # (lines, x, x's tangent) -> the scan's tangent, where `gradient` is not linear in form.
+    tangent: Callable[[Lines, Array, Array], Array] | None = None
+
+    def scan(self, lines: Lines, x: Array) -> Array:
+        raise NotImplementedError
+
+    def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
+        raise NotImplementedError
+
+
+class Sum(Monoid):
+    kernel = "cumsum"
+    identity = 0
+    is_linear = True
+
+    def scan(self, lines: Lines, x: Array) -> Array:
+        sums = lines.sums(x)
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            return sums
+        return quick_or_careful(
+            jnp.isfinite(sums), sums, lambda: lines.sums(x / HEADROOM) * HEADROOM, x.size
+        )
+
+    def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
+        return lines.backwards().sums(grad)
+
+
+class Product(Monoid):
+    kernel = "cumprod"
+    identity = 1
+
+    def scan(self, lines: Lines, x: Array) -> Array:
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            return lines.scan(lax.mul, x, 1)
+        return plain_or_wide(lambda number: lines.products(number.of(x)).value(), lines, x)
+
+    def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
+        # What came before, times what follows: dividing the product by x would fail at a zero.
+        def rule(number: NumberType) -> Array:
+            after = lines.adjoint(number.of(x), number.of(grad))
+            return lines.products_before(number.of(x)).times(after).value()
+
+        return plain_or_wide(rule, lines, x, grad)
+
+    def tangent(self, lines: Lines, x: Array, moved: Array) -> Array:
+        def rule(number: NumberType) -> Array:
+            inputs = lines.products_before(number.of(x)).times(number.of(moved))
+            return lines.recurrence(number.of(x), inputs)[1].value()
+
+        return plain_or_wide(rule, lines, x, moved)
+
+
+class LogSumExp(Monoid):
+    """Each prefix has its own shift: one for the whole line would underflow the early ones."""
+
+    kernel = "cumlogsumexp"
+    identity = -float("inf")
+    keeps_integers = False
+
+    def scan(self, lines: Lines, x: Array) -> Array:
+        # The sum leaves out the 1 of its peak, so that log1p can keep what is far below it.
+        def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+            peak, b_leads = jnp.maximum(a[0], b[0]), b[0] > a[0]
+            share = jnp.exp(gap_below(jnp.minimum(a[0], b[0]), peak))
+            leading, trailing = jnp.where(b_leads, b[1], a[1]), jnp.where(b_leads, a[1], b[1])
+            return peak, leading + (1 + trailing) * share
+
+        peaks, rest = lines.scan(combine, (x, jnp.zeros_like(x)), (self.identity, 0))
+        return peaks + jnp.log1p(rest)
+
+    def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
+        peaks, totals = _shifted_sums(lines, lax.stop_gradient(x), _own_weight(x))
+        _, spread = _shifted_sums(lines.backwards(), -peaks, grad * reciprocal_or_zero(totals))
+        return jnp.exp(gap_below(x, peaks)) * spread
+
+
+def _own_weight(x: Array) -> Array:
+    """1, or 0 for -inf, with the derivatives of `exp(x - shift)` at `shift = x`."""
+    return jnp.exp(gap_below(x, lax.stop_gradient(x)))
+
+
+def _shifted_sums(lines: Lines, levels: Array, values: Array) -> tuple[Array, Array]:
+    """The running peak of `levels`, and the running sum of `values * exp(levels - peak)`."""
+
+    def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        share = jnp.exp(jnp.where(a[0] == b[0], 0, -jnp.abs(a[0] - b[0])))
+        b_leads = b[0] > a[0]
+        total = a[1] * jnp.where(b_leads, share, 1) + b[1] * jnp.where(b_leads, 1, share)
+        return jnp.maximum(a[0], b[0]), total
+
+    return lines.scan(combine, (levels, values), (-float("inf"), 0))

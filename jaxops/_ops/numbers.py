@@ -1,0 +1,98 @@
+"""The two number types that portable products run in: plain floats, and wide ones."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._ops.floats import bits_dtype, largest_exponent, power_of_two
+
+# Far below any other exponent, yet 2**31 of them add up within float32.
+_ZERO_EXPONENT = -1e27
+
+
+class Plain(NamedTuple):
+    """A float. It is quick and can be differentiated, but partial products may leave its range."""
+
+    number: Any
+
+    @staticmethod
+    def of(x: Array, erasable: bool = False) -> "Plain":
+        return Plain(x)
+
+    @staticmethod
+    def zero() -> "Plain":
+        return Plain(0.0)
+
+    @staticmethod
+    def one() -> "Plain":
+        return Plain(1.0)
+
+    def times(self, other: "Plain") -> "Plain":
+        return Plain(self.number * other.number)
+
+    def plus(self, other: "Plain") -> "Plain":
+        return Plain(self.number + other.number)
+
+    def value(self) -> Array:
+        return self.number
+
+
+class Wide(NamedTuple):
+    """`mantissa * 2**exponent`, which neither overflows nor underflows. It has no derivative.
+
+    A zero is marked in the exponent, so it erases whatever the mantissa holds: an infinity, or
+    the `inf - inf` of terms that it multiplies one by one. Nothing erases a NaN in the exponent.
+    """
+
+    mantissa: Any
+    exponent: Any
+
+    @staticmethod
+    def of(x: Array, erasable: bool = False) -> "Wide":
+        """`x`, whose NaNs outlast a later zero factor unless they are `erasable`."""
+        x, info = lax.stop_gradient(x), jnp.finfo(x.dtype)
+        digits, bias = int(info.nmant), largest_exponent(x.dtype) + 1
+        is_subnormal = jnp.abs(x) < info.tiny
+        bits = jnp.where(is_subnormal, x * 2.0**digits, x).view(bits_dtype(x.dtype))
+        field = bits & ((2 * bias + 1) << digits)
+        mantissa = jnp.where(jnp.isfinite(x), (bits ^ field | bias << digits).view(x.dtype), x)
+        exponent = ((field >> digits) - bias).astype(x.dtype)
+        exponent = jnp.where(is_subnormal, exponent - digits, exponent)
+        exponent = jnp.where(x == 0, _ZERO_EXPONENT, exponent)
+        return Wide(mantissa, exponent if erasable else jnp.where(jnp.isnan(x), x, exponent))
+
+    @staticmethod
+    def zero() -> "Wide":
+        return Wide(1.0, _ZERO_EXPONENT)
+
+    @staticmethod
+    def one() -> "Wide":
+        return Wide(1.0, 0.0)
+
+    def times(self, earlier: "Wide") -> "Wide":
+        """The product, in which an `earlier` zero does not erase a NaN."""
+        mantissa = self.mantissa * earlier.mantissa
+        exponent = self.exponent + jnp.where(jnp.isnan(self.mantissa), 0, earlier.exponent)
+        carries = jnp.abs(mantissa) >= 2
+        return Wide(
+            jnp.where(carries, mantissa / 2, mantissa), jnp.where(carries, exponent + 1, exponent)
+        )
+
+    def plus(self, other: "Wide") -> "Wide":
+        exponent = jnp.maximum(self.exponent, other.exponent)
+        first, second = (x._live() * power_of_two(x.exponent - exponent) for x in (self, other))
+        total = first + second
+        return Wide(total, jnp.where(total == 0, jnp.minimum(exponent, _ZERO_EXPONENT), exponent))
+
+    def value(self) -> Array:
+        half = jnp.floor(self.exponent / 2)
+        product = self._live() * power_of_two(half) * power_of_two(self.exponent - half)
+        return jnp.where(jnp.isnan(half), half, product)
+
+    def _live(self) -> Array:
+        return jnp.where(self.exponent < _ZERO_EXPONENT / 2, 0, self.mantissa)
+
+
+Number = Any  # a Plain or a Wide
+NumberType = type[Plain] | type[Wide]

@@ -1,0 +1,350 @@
+"""Reductions over axes."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxops._core.arguments import Arguments, ArrayLike, Axis, is_float
+from jaxops._core.binding import Gradients, Results
+from jaxops._core.kernels import run_kernel
+from jaxops._core.op import Implementation, Op, Request, public_bp
+from jaxops._core.sharding import Spec, reduced_spec
+from jaxops._ops import reducers
+from jaxops._ops.floats import widen
+from jaxops._ops.groups import Slices
+from jaxops._ops.reducers import Reducer
+
+# XLA runs these at memory speed, and fuses them with their neighbours as it could not a kernel.
+_LEFT_TO_XLA = (reducers.Sum, reducers.Mean, reducers.Norm1)
+
+
+class ReductionOptions(NamedTuple):
+    reducer: Reducer
+    axes: tuple[int, ...]
+    keepdims: bool
+
+    def slices(self, x: Array, mask: Array | None) -> Slices:
+        return Slices(x.shape, self.axes, self.keepdims, mask)
+
+
+class _Reduction(Op[ReductionOptions]):
+    """The rules of a reduction. Its operands are the data, and a mask or None."""
+
+    def __init__(self, name: str, reducer: Reducer, doc: str) -> None:
+        super().__init__(name, doc)
+        self.reducer = reducer
+        self.forgets_data = reducer.is_linear
+        self.tangent = self._tangent if reducer.tangent else None
+
+    def _request(
+        self,
+        check: Arguments,
+        x: ArrayLike,
+        axis: Axis,
+        keepdims: bool,
+        where: ArrayLike | None,
+        ddof: int = 0,
+    ) -> Request[ReductionOptions]:
+        data = (check.numbers if self.reducer.keeps_integers else check.floats)("x", x)
+        mask = None if where is None else check.array("where", where)
+        if mask is not None:
+            if mask.dtype != bool:
+                raise TypeError(f"{check.op}: where must hold booleans, got {mask.dtype}")
+            check.require_broadcast("where", mask, data.shape, "x")
+        reducer = dataclasses.replace(self.reducer, ddof=check.count("ddof", ddof))
+        axes = check.axes(axis, data.ndim)
+        return Request(
+            ReductionOptions(reducer, axes, check.flag("keepdims", keepdims)), (data, mask)
+        )
+
+    def forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
+        slices = options.slices(x, mask)
+        results = options.reducer.measure(slices, widen(x))
+        return results[0].astype(x.dtype) if is_float(x) else results[0], *results
+
+    def backward(
+        self,
+        options: ReductionOptions,
+        grad: Array,
+        saved: Sequence[Array],
+        x: Array,
+        mask: Array | None,
+    ) -> Gradients:
+        slices = options.slices(x, mask)
+        dx = options.reducer.gradient(slices, slices.keep(widen(x)), widen(grad), saved)
+        return slices.keep(dx), None
+
+    def _tangent(
+        self, options: ReductionOptions, tangents: Sequence[Any], x: Array, mask: Array | None
+    ) -> Array:
+        assert options.reducer.tangent is not None
+        return options.reducer.tangent(options.slices(x, mask), widen(x), widen(tangents[0]))
+
+    def has_kernel(self, options: ReductionOptions, x: Array, mask: Array | None) -> bool:
+        length = math.prod(x.shape[axis] for axis in options.axes)
+        return (
+            not isinstance(self.reducer, _LEFT_TO_XLA)
+            and (mask is None or self.reducer.neutral is not None)
+            and (jax.export.is_symbolic_dim(length) or length < 2**31)  # kernels count in int32
+        )
+
+    def _kernel_data(self, slices: Slices, x: Array) -> Array:
+        return slices.view.for_kernel(slices.keep(widen(x), self.reducer.neutral or 0))
+
+    def native_forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
+        slices, reducer = options.slices(x, mask), options.reducer
+        shapes = [slices.view.slices_shape] * reducer.n_results
+        inputs = [self._kernel_data(slices, x)]
+        results = run_kernel(f"reduce_{reducer.kernel}", inputs, shapes, reducer.ddof)
+        results = [result.reshape(slices.result_shape) for result in results]
+        return results[0].astype(x.dtype), *results
+
+    def native_backward(
+        self,
+        options: ReductionOptions,
+        grad: Array,
+        saved: Sequence[Array],
+        x: Array,
+        mask: Array | None,
+    ) -> Gradients:
+        slices = options.slices(x, mask)
+        view = slices.view
+        given = [array.reshape(view.slices_shape) for array in (widen(grad), *saved)]
+        inputs = [self._kernel_data(slices, x), *given]
+        (dx,) = run_kernel(f"reduce_{self.reducer.kernel}_bp", inputs, [view.kernel_shape])
+        return slices.keep(view.restore(dx)), None
+
+    def output_spec(self, options: ReductionOptions, x: Spec, mask: Spec | None) -> Spec:
+        return reduced_spec(x, options.axes, options.keepdims)
+
+
+class Reduction(_Reduction):
+    def __call__(
+        self,
+        x: ArrayLike,
+        axis: Axis = None,
+        *,
+        keepdims: bool = False,
+        where: ArrayLike | None = None,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Args:
+        x: The data.
+        axis: The axes to reduce. None is all of them, and an empty sequence is none.
+        keepdims: Keep the reduced axes, with size 1.
+        where: A boolean mask that broadcasts to `x`. What it leaves out, even NaN, has no effect,
+            is not counted, and gets zero gradient.
+        """
+        return self.run(self._request(self.arguments(), x, axis, keepdims, where), implementation)
+
+    def bp(
+        self,
+        x: ArrayLike,
+        grad: ArrayLike,
+        axis: Axis = None,
+        *,
+        keepdims: bool = False,
+        where: ArrayLike | None = None,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Returns the gradient of `x`."""
+        request = self._request(self.arguments(bp=True), x, axis, keepdims, where)
+        return self.run_bp(request, grad, implementation)[0]
+
+
+class Dispersion(_Reduction):
+    def __call__(
+        self,
+        x: ArrayLike,
+        axis: Axis = None,
+        *,
+        keepdims: bool = False,
+        ddof: int = 0,
+        where: ArrayLike | None = None,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Args:
+        x: The data.
+        axis: The axes to reduce. None is all of them, and an empty sequence is none.
+        keepdims: Keep the reduced axes, with size 1.
+        ddof: The divisor is `n - ddof`. A slice of no more than `ddof` elements gives NaN.
+        where: A boolean mask that broadcasts to `x`. What it leaves out, even NaN, has no effect,
+            is not counted, and gets zero gradient.
+        """
+        request = self._request(self.arguments(), x, axis, keepdims, where, ddof)
+        return self.run(request, implementation)
+
+    def bp(
+        self,
+        x: ArrayLike,
+        grad: ArrayLike,
+        axis: Axis = None,
+        *,
+        keepdims: bool = False,
+        ddof: int = 0,
+        where: ArrayLike | None = None,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Returns the gradient of `x`."""
+        request = self._request(self.arguments(bp=True), x, axis, keepdims, where, ddof)
+        return self.run_bp(request, grad, implementation)[0]
+
+
+reduce_sum = Reduction(
+    "reduce_sum",
+    reducers.Sum(),
+    """Sums `x` over `axis`.
+
+    Half types are summed in float32. Integers stay integers, widened as by `jnp.sum`.
+
+    Example:
+        >>> jaxops.reduce_sum([3e38, 3e38, -3e38])
+        Array(3.e+38, dtype=float32)
+    """,
+)
+reduce_sum_bp = public_bp(reduce_sum.bp)
+
+reduce_mean = Reduction(
+    "reduce_mean",
+    reducers.Mean(),
+    """Averages `x` over `axis`. The mean of no elements is NaN.
+
+    Example:
+        >>> jaxops.reduce_mean([1.0, jnp.nan, 3.0], where=[True, False, True])
+        Array(2., dtype=float32)
+    """,
+)
+reduce_mean_bp = public_bp(reduce_mean.bp)
+
+reduce_prod = Reduction(
+    "reduce_prod",
+    reducers.Product(),
+    """Multiplies `x` over `axis`.
+
+    Partial products cannot overflow or underflow. A zero factor gives exactly zero, in gradients
+    too, even beside an infinity; NaN propagates. Integers stay integers.
+
+    Example:
+        >>> jaxops.reduce_prod_bp([0.0, 2.0, 3.0], 1.0)
+        Array([6., 0., 0.], dtype=float32)
+    """,
+)
+reduce_prod_bp = public_bp(reduce_prod.bp)
+
+reduce_max = Reduction(
+    "reduce_max",
+    reducers.Max(),
+    """The largest of `x` over `axis`; -inf over no elements. Exact ties share the gradient.
+
+    Example:
+        >>> jaxops.reduce_max_bp([2.0, 1.0, 2.0], 1.0)
+        Array([0.5, 0. , 0.5], dtype=float32)
+    """,
+)
+reduce_max_bp = public_bp(reduce_max.bp)
+
+reduce_min = Reduction(
+    "reduce_min",
+    reducers.Min(),
+    """The smallest of `x` over `axis`; +inf over no elements. Exact ties share the gradient.
+
+    Example:
+        >>> jaxops.reduce_min([[2, 1], [3, 4]], axis=1)
+        Array([1, 3], dtype=int32)
+    """,
+)
+reduce_min_bp = public_bp(reduce_min.bp)
+
+reduce_norm1 = Reduction(
+    "reduce_norm1",
+    reducers.Norm1(),
+    """`sum(abs(x))` over `axis`. A zero entry gets zero gradient.
+
+    Example:
+        >>> jaxops.reduce_norm1([3.0, -4.0])
+        Array(7., dtype=float32)
+    """,
+)
+reduce_norm1_bp = public_bp(reduce_norm1.bp)
+
+reduce_norm2 = Reduction(
+    "reduce_norm2",
+    reducers.Norm2(),
+    """`sqrt(sum(x**2))` over `axis`, even where the squares overflow or underflow.
+
+    A zero norm has zero gradient.
+
+    Example:
+        >>> jaxops.reduce_norm2(jnp.array([210, -280], jnp.float16))
+        Array(350., dtype=float16)
+    """,
+)
+reduce_norm2_bp = public_bp(reduce_norm2.bp)
+
+reduce_norm_max = Reduction(
+    "reduce_norm_max",
+    reducers.NormMax(),
+    """`max(abs(x))` over `axis`. Exact ties share the gradient, and a zero norm has none.
+
+    Example:
+        >>> jaxops.reduce_norm_max_bp([3.0, -4.0, 4.0], 1.0)
+        Array([ 0. , -0.5,  0.5], dtype=float32)
+    """,
+)
+reduce_norm_max_bp = public_bp(reduce_norm_max.bp)
+
+reduce_sqnorm = Reduction(
+    "reduce_sqnorm",
+    reducers.SquaredNorm(),
+    """`sum(x**2)` over `axis`.
+
+    Example:
+        >>> jaxops.reduce_sqnorm([3.0, -4.0])
+        Array(25., dtype=float32)
+    """,
+)
+reduce_sqnorm_bp = public_bp(reduce_sqnorm.bp)
+
+reduce_logsumexp = Reduction(
+    "reduce_logsumexp",
+    reducers.LogSumExp(),
+    """`log(sum(exp(x)))` over `axis`.
+
+    A slice of only -inf gives -inf and zero gradient. Entries of +inf share the gradient.
+
+    Example:
+        >>> jaxops.reduce_logsumexp_bp([-1e9, -1e9, -jnp.inf], 1.0)
+        Array([0.5, 0.5, 0. ], dtype=float32)
+    """,
+)
+reduce_logsumexp_bp = public_bp(reduce_logsumexp.bp)
+
+reduce_variance = Dispersion(
+    "reduce_variance",
+    reducers.Variance(),
+    """`sum((x - mean(x))**2) / (n - ddof)` over `axis`, without cancellation.
+
+    Example:
+        >>> jaxops.reduce_variance([1e6, 1e6 + 1, 1e6 + 2], ddof=1)
+        Array(1., dtype=float32)
+    """,
+)
+reduce_variance_bp = public_bp(reduce_variance.bp)
+
+reduce_stdev = Dispersion(
+    "reduce_stdev",
+    reducers.Stdev(),
+    """The square root of `reduce_variance`, even where the variance overflows.
+
+    Equal values have a deviation of exactly zero, and zero gradient.
+
+    Example:
+        >>> jaxops.reduce_stdev_bp([0.1, 0.1, 0.1], 1.0)
+        Array([0., 0., 0.], dtype=float32)
+    """,
+)
+reduce_stdev_bp = public_bp(reduce_stdev.bp)

@@ -1,0 +1,276 @@
+"""Running sums, products and log-sum-exps: along axes, or within packed segments."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._core.arguments import Arguments, ArrayLike, Axis
+from jaxops._core.binding import Gradients, Results
+from jaxops._core.kernels import run_kernel
+from jaxops._core.op import Implementation, Op, Request, public_bp
+from jaxops._ops import monoids
+from jaxops._ops.floats import widen
+from jaxops._ops.lines import Lines
+from jaxops._ops.views import View
+
+
+class ScanOptions(NamedTuple):
+    axes: tuple[int, ...]
+    exclusive: bool
+    reverse: bool
+
+
+class _Scan(Op[ScanOptions]):
+    """The rules of a scan. Its operands are the data, and None or the rows that start a run."""
+
+    def __init__(self, name: str, monoid: monoids.Monoid, doc: str) -> None:
+        super().__init__(name, doc)
+        self.monoid = monoid
+        self.forgets_data = monoid.is_linear
+        self.tangent = self._tangent if monoid.tangent else None
+
+    def _data(self, check: Arguments, name: str, value: ArrayLike) -> Any:
+        return (check.numbers if self.monoid.keeps_integers else check.floats)(name, value)
+
+    def _lay_out(
+        self, options: ScanOptions, x: Array, cuts: Array | None
+    ) -> tuple[View, Lines, Array]:
+        """An exclusive scan is the inclusive scan of shifted data, which cannot cancel."""
+        view = View(x.shape, options.axes)
+        x = view.merge(widen(x))
+        if cuts is not None:
+            cuts = cuts.reshape(x.shape[:1] + (1,) * (x.ndim - 1))
+        lines = Lines(view.axis, options.reverse, cuts)
+        return view, lines, lines.shift(x, self.monoid.identity) if options.exclusive else x
+
+    def forward(self, options: ScanOptions, x: Array, cuts: Array | None) -> Results:
+        view, lines, data = self._lay_out(options, x, cuts)
+        return [view.restore(self.monoid.scan(lines, data)).astype(x.dtype)]
+
+    def backward(
+        self,
+        options: ScanOptions,
+        grad: Array,
+        saved: Sequence[Array],
+        x: Array,
+        cuts: Array | None,
+    ) -> Gradients:
+        view, lines, data = self._lay_out(options, x, cuts)
+        dx = self.monoid.gradient(lines, data, view.merge(widen(grad)))
+        return view.restore(lines.backwards().shift(dx, 0) if options.exclusive else dx), None
+
+    def _tangent(
+        self, options: ScanOptions, tangents: Sequence[Any], x: Array, cuts: Array | None
+    ) -> Array:
+        view, lines, data = self._lay_out(options, x, cuts)
+        moved = view.merge(widen(tangents[0]))
+        assert self.monoid.tangent is not None
+        moved = lines.shift(moved, 0) if options.exclusive else moved
+        return view.restore(self.monoid.tangent(lines, data, moved))
+
+    def has_kernel(self, options: ScanOptions, *operands: Any) -> bool:
+        return True
+
+    def _run_kernel(
+        self, suffix: str, options: ScanOptions, cuts: Array | None, *arrays: Array
+    ) -> Array:
+        view = View(arrays[0].shape, options.axes)
+        inputs = [view.for_kernel(widen(array)) for array in arrays]
+        name = self.monoid.kernel + suffix
+        if cuts is not None:
+            name, inputs = f"segment_{name}", [*inputs, cuts]
+        (result,) = run_kernel(
+            name, inputs, [view.kernel_shape], options.exclusive, options.reverse
+        )
+        return view.restore(result)
+
+    def native_forward(self, options: ScanOptions, x: Array, cuts: Array | None) -> Results:
+        return [self._run_kernel("", options, cuts, x).astype(x.dtype)]
+
+    def native_backward(
+        self,
+        options: ScanOptions,
+        grad: Array,
+        saved: Sequence[Array],
+        x: Array,
+        cuts: Array | None,
+    ) -> Gradients:
+        arrays = [grad] if self.forgets_data else [x, grad]
+        return self._run_kernel("_bp", options, cuts, *arrays), None
+
+
+class Scan(_Scan):
+    def __call__(
+        self,
+        x: ArrayLike,
+        axis: Axis = None,
+        *,
+        exclusive: bool = False,
+        reverse: bool = False,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Args:
+        x: The data. The result has its shape.
+        axis: The axes to scan along. Several are sorted and scanned as one, in row-major order,
+            and None scans the whole array so.
+        exclusive: Leave each element out of its own result, which starts at the identity.
+        reverse: Scan from the last element to the first.
+        """
+        return self.run(
+            self._request(self.arguments(), x, axis, exclusive, reverse), implementation
+        )
+
+    def bp(
+        self,
+        x: ArrayLike,
+        grad: ArrayLike,
+        axis: Axis = None,
+        *,
+        exclusive: bool = False,
+        reverse: bool = False,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Returns the gradient of `x`."""
+        request = self._request(self.arguments(bp=True), x, axis, exclusive, reverse)
+        return self.run_bp(request, grad, implementation)[0]
+
+    def _request(
+        self, check: Arguments, x: ArrayLike, axis: Axis, exclusive: bool, reverse: bool
+    ) -> Request[ScanOptions]:
+        data = self._data(check, "x", x)
+        flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
+        return Request(ScanOptions(check.axes(axis, data.ndim), *flags), (data, None))
+
+
+class SegmentScan(_Scan):
+    def __call__(
+        self,
+        data: ArrayLike,
+        segment_ids: ArrayLike,
+        *,
+        exclusive: bool = False,
+        reverse: bool = False,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Args:
+        data: Rows along axis 0. The result has its shape.
+        segment_ids: An integer for each row. The scan restarts wherever it differs from the row
+            before; nothing crosses there, not even inf or NaN. No id is out of range. Ids with
+            several axes cover the leading axes of `data`, in row-major order.
+        exclusive: Leave each row out of its own result, so that each run starts at the identity.
+        reverse: Scan each run from its last row to its first.
+        """
+        request = self._request(self.arguments(), data, segment_ids, exclusive, reverse)
+        return self.run(request, implementation)
+
+    def bp(
+        self,
+        data: ArrayLike,
+        segment_ids: ArrayLike,
+        grad: ArrayLike,
+        *,
+        exclusive: bool = False,
+        reverse: bool = False,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Returns the gradient of `data`."""
+        request = self._request(self.arguments(bp=True), data, segment_ids, exclusive, reverse)
+        return self.run_bp(request, grad, implementation)[0]
+
+    def _request(
+        self, check: Arguments, data: ArrayLike, ids: ArrayLike, exclusive: bool, reverse: bool
+    ) -> Request[ScanOptions]:
+        rows = self._data(check, "data", data)
+        labels = check.ids_for(rows, ids)
+        if not labels.ndim:
+            raise ValueError(f"{check.op}: segment_ids must have an id for each row, got a scalar")
+        # Host ids are compared on the host, where 64 bits have not yet been cut to 32.
+        xp: Any = np if isinstance(labels, np.ndarray) else jnp
+        cuts = labels != xp.roll(labels, 1)
+        flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
+        return Request(ScanOptions(tuple(range(labels.ndim)), *flags), (rows, cuts))
+
+
+cumsum = Scan(
+    "cumsum",
+    monoids.Sum(),
+    """Running sums: `y[i] = x[0] + ... + x[i]`.
+
+    Half types are summed in float32 or wider, and integers stay integers.
+
+    Example:
+        >>> jaxops.cumsum([1e9, 3.0, 5.0], exclusive=True, reverse=True)
+        Array([8., 5., 0.], dtype=float32)
+    """,
+)
+cumsum_bp = public_bp(cumsum.bp)
+
+cumprod = Scan(
+    "cumprod",
+    monoids.Product(),
+    """Running products: `y[i] = x[0] * ... * x[i]`.
+
+    A partial product that overflows or underflows does not spoil later ones. A zero factor gives
+    exactly zero, in gradients too, even beside an infinity; NaN propagates. Integers stay integers.
+
+    Example:
+        >>> jaxops.cumprod([2.0, 0.0, 4.0])
+        Array([2., 0., 0.], dtype=float32)
+        >>> jaxops.cumprod_bp([2.0, 0.0, 4.0], [1.0, 1.0, 1.0])
+        Array([ 1., 10.,  0.], dtype=float32)
+    """,
+)
+cumprod_bp = public_bp(cumprod.bp)
+
+cumlogsumexp = Scan(
+    "cumlogsumexp",
+    monoids.LogSumExp(),
+    """Running log-sum-exps: `y[i] = log(exp(x[0]) + ... + exp(x[i]))`.
+
+    Entries of -inf carry no weight and get no gradient. Entries of +inf share the gradient.
+
+    Example:
+        >>> jaxops.cumlogsumexp([-jnp.inf, 1000.0, 0.0])
+        Array([ -inf, 1000., 1000.], dtype=float32)
+    """,
+)
+cumlogsumexp_bp = public_bp(cumlogsumexp.bp)
+
+segment_cumsum = SegmentScan(
+    "segment_cumsum",
+    monoids.Sum(),
+    """`cumsum` within each run of equal ids.
+
+    Example:
+        >>> jaxops.segment_cumsum([jnp.inf, 1.0, 1.0], [0, 1, 1])
+        Array([inf,  1.,  2.], dtype=float32)
+    """,
+)
+segment_cumsum_bp = public_bp(segment_cumsum.bp)
+
+segment_cumprod = SegmentScan(
+    "segment_cumprod",
+    monoids.Product(),
+    """`cumprod` within each run of equal ids, such as the transmittance along packed rays.
+
+    Example:
+        >>> jaxops.segment_cumprod([0.5, 0.5, 0.5, 0.25, 0.5], [7, 7, 7, 2, 2], exclusive=True)
+        Array([1.  , 0.5 , 0.25, 1.  , 0.25], dtype=float32)
+    """,
+)
+segment_cumprod_bp = public_bp(segment_cumprod.bp)
+
+segment_cumlogsumexp = SegmentScan(
+    "segment_cumlogsumexp",
+    monoids.LogSumExp(),
+    """`cumlogsumexp` within each run of equal ids, such as the risk sets of each stratum.
+
+    Example:
+        >>> jaxops.segment_cumlogsumexp([500.0, 0.0, -500.0], [0, 0, 1])
+        Array([ 500.,  500., -500.], dtype=float32)
+    """,
+)
+segment_cumlogsumexp_bp = public_bp(segment_cumlogsumexp.bp)
