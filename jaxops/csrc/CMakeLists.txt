@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.20)
+project(jaxops LANGUAGES CXX)
+
+option(JAXOPS_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(Threads REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The vectors are written out, so -O3 would only lengthen the build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+# The kernels read the floating-point status flags, which Clang ignores by default.
+add_compile_options(-Wall -Wno-psabi -fno-math-errno -ftrapping-math)
+if(JAXOPS_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_definitions(JAXOPS_SANITIZE)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(runtime OBJECT handler.cc team.cc)
+target_include_directories(runtime SYSTEM PRIVATE "${JAXLIB}/include")
+
+# A library for each instruction set, so that the linker cannot mix their inline functions.
+function(add_kernels name)
+  add_library(${name} MODULE scans.cc segments.cc reductions.cc messages.cc)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE runtime Threads::Threads)
+  set_target_properties(${name} PROPERTIES PREFIX "libjaxops_" SUFFIX ".so")
+  install(TARGETS ${name} LIBRARY DESTINATION jaxops)
+endfunction()
+
+add_kernels(baseline)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" IS_X86_64)
+if(IS_X86_64)
+  add_kernels(avx2 -mavx2 -mfma)
+endif()

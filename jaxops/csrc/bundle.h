@@ -1,0 +1,142 @@
+// Sequences side by side, so that a scan takes one step in all of them with each vector.
+#pragma once
+
+#include <array>
+
+#include "lanes.h"
+#include "team.h"
+
+namespace jaxops {
+
+constexpr int kMostInputs = 3, kMostOutputs = 2;
+constexpr int kPackedLanes = 16;
+constexpr int kPackedSteps = 256;
+
+// Arrays that share a layout. Step t of column c is at `t * stride + c`.
+template <class T>
+struct Panel {
+  std::array<const T*, kMostInputs> inputs;
+  std::array<T*, kMostOutputs> outputs;
+  int n_inputs, n_outputs;
+  int64_t stride;
+
+  Panel moved_by(int64_t offset) const {
+    Panel moved = *this;
+    for (int i = 0; i < n_inputs; ++i) moved.inputs[i] += offset;
+    for (int i = 0; i < n_outputs; ++i) moved.outputs[i] += offset;
+    return moved;
+  }
+};
+
+template <class T, int kStride = 1>
+JAXOPS_INLINE void transpose(Lanes<T, kLanes>* rows) {
+  unroll<kLanes>([&](auto i) {
+    if constexpr (!(i & kStride)) exchange<kStride>(rows[i], rows[i + kStride]);
+  });
+  if constexpr (2 * kStride < kLanes) transpose<T, 2 * kStride>(rows);
+}
+
+// Neighbouring columns are scanned where they lie. Other sequences are packed into a tile that
+// stays in cache, some steps at a time, and their results are unpacked from it.
+template <class T>
+class Bundle {
+ public:
+  explicit Bundle(const Panel<T>& arrays) : arrays_(arrays) {}
+
+  void point_at_columns(int64_t start, int64_t width, int64_t steps) {
+    starts_[0] = start, width_ = width, steps_ = steps, is_packed_ = false;
+  }
+
+  // Takes `count` sequences, where `start_of(i)` says. The last one also fills the spare lanes.
+  template <class F>
+  void point_at_sequences(int count, int64_t steps, F start_of) {
+    width_ = ceil_div(count, kLanes) * kLanes, steps_ = steps, is_packed_ = true;
+    for (int lane = 0; lane < width_; ++lane) starts_[lane] = start_of(std::min(lane, count - 1));
+    tiles_.reserve((arrays_.n_inputs + arrays_.n_outputs) * kTileSize);
+  }
+
+  int64_t width() const { return width_; }
+  int64_t steps() const { return steps_; }
+  // How many steps one `read` may span.
+  int64_t tile_steps() const {
+    if (is_packed_) return kPackedSteps;
+    constexpr int64_t kElements = 1 << 14;
+    return steps_ * width_ <= kElements ? steps_ : std::max<int64_t>(16, kElements / width_);
+  }
+
+  // A panel that starts at step `begin`, in which the first `n_inputs` inputs can be read.
+  Panel<T> read(int64_t begin, int64_t end, int n_inputs) {
+    if (!is_packed_) return arrays_.moved_by(starts_[0] + begin * arrays_.stride);
+    Panel<T> panel = arrays_;
+    for (int i = 0; i < panel.n_inputs; ++i) panel.inputs[i] = tile(i);
+    for (int i = 0; i < panel.n_outputs; ++i) panel.outputs[i] = tile(panel.n_inputs + i);
+    for (int i = 0; i < n_inputs; ++i) {
+      copy<true>(arrays_.inputs[i] + lowest(begin, end), tile(i), end - begin);
+    }
+    // A tile is in the order of memory, so a reversed scan starts at its end.
+    panel.stride = arrays_.stride < 0 ? -kPackedLanes : kPackedLanes;
+    return panel.moved_by(arrays_.stride < 0 ? (end - begin - 1) * kPackedLanes : 0);
+  }
+
+  // Puts the outputs of the panel that was last read where they belong.
+  void write(int64_t begin, int64_t end) {
+    for (int i = 0; is_packed_ && i < arrays_.n_outputs; ++i) {
+      copy<false>(arrays_.outputs[i] + lowest(begin, end), tile(arrays_.n_inputs + i), end - begin);
+    }
+  }
+
+ private:
+  static constexpr int64_t kTileSize =
+      kPackedLanes * (kPackedSteps + 5);  // not a multiple of a page
+
+  T* tile(int index) const { return &tiles_[index * kTileSize]; }
+  int64_t lowest(int64_t begin, int64_t end) const {
+    return (arrays_.stride < 0 ? end - 1 : begin) * arrays_.stride;
+  }
+
+  template <bool kToTile, class Array>
+  JAXOPS_LOOP void copy(Array* array, T* tile, int64_t steps) const {
+    using X = Lanes<T, kLanes>;
+    const int64_t stride = std::abs(arrays_.stride);
+    for (int first = 0; first < width_; first += kLanes) {
+      Array* rows[kLanes];
+      unroll<kLanes>([&](auto i) { rows[i] = array + starts_[first + i]; });
+      if (stride == 1 && steps >= kLanes) {
+        const Columns<kLanes> squares{steps};
+        for (int64_t v = 0; v < squares.vectors(); ++v) {
+          const int64_t t = squares.offset(v);
+          T* square = tile + t * kPackedLanes + first;
+          X values[kLanes];
+          unroll<kLanes>([&](auto i) {
+            values[i] = X::load(kToTile ? rows[i] + t : square + i * kPackedLanes);
+          });
+          transpose(values);
+          unroll<kLanes>([&](auto i) {
+            if constexpr (kToTile) {
+              values[i].store(square + i * kPackedLanes);
+            } else {
+              values[i].store(rows[i] + t);
+            }
+          });
+        }
+        continue;
+      }
+      for (int64_t t = 0; t < steps; ++t) {
+        T* step = tile + t * kPackedLanes + first;
+        if constexpr (kToTile) {
+          X::generate([&](int lane) { return rows[lane][t * stride]; }).store(step);
+        } else {
+          unroll<kLanes>([&](auto lane) { rows[lane][t * stride] = step[lane]; });
+        }
+      }
+    }
+  }
+
+  const Panel<T> arrays_;
+  std::array<int64_t, kPackedLanes> starts_;
+  int64_t width_ = 0, steps_ = 0;
+  bool is_packed_ = false;
+  Scratch<T> tiles_;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,358 @@
+// Vectors whose lanes are independent. One lane is a plain scalar, so code is written once.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+// Sanitized builds inline little, or they would take many times as long.
+#ifdef JAXOPS_SANITIZE
+#define JAXOPS_INLINE inline
+#define JAXOPS_LOOP __attribute__((noinline))
+#else
+#define JAXOPS_INLINE inline __attribute__((always_inline))
+#define JAXOPS_LOOP __attribute__((noinline, flatten))
+#endif
+
+namespace jaxops {
+
+#ifdef __AVX2__
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+constexpr int kLanes = kVectorBytes / sizeof(float);
+
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+template <class T>
+constexpr T kInfinity = std::numeric_limits<T>::infinity();
+template <class T>
+constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+
+template <class T, int kWidth>
+struct RegisterOf {
+  typedef T type __attribute__((vector_size(kWidth * sizeof(T))));
+};
+template <class T>
+struct RegisterOf<T, 1> {
+  using type = T;
+};
+
+template <class To, class From>
+JAXOPS_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Sets `result`, a Lanes, register by register. `k` is the register's index.
+#define JAXOPS_EACH_REGISTER(result, expression)                      \
+  {                                                                   \
+    constexpr int k = 0;                                              \
+    result.r[k] = expression;                                         \
+  }                                                                   \
+  if constexpr (std::decay_t<decltype(result)>::kRegisters == 2) {    \
+    constexpr int k = std::decay_t<decltype(result)>::kRegisters - 1; \
+    result.r[k] = expression;                                         \
+  }
+
+// N is 1 or kLanes, so floats fill one register and doubles two.
+template <class T, int N>
+struct Lanes {
+  static constexpr int kWidth = std::min<int>(N, kVectorBytes / sizeof(T));
+  static constexpr int kRegisters = N / kWidth;
+  using Register = typename RegisterOf<T, kWidth>::type;
+  using Mask = Lanes<Bits<T>, N>;  // all ones or all zeros in each lane
+
+  Register r[kRegisters];
+
+  Lanes() = default;
+  JAXOPS_INLINE Lanes(T value) {
+    *this = generate([value](int) { return value; });
+  }
+
+  template <class F>
+  static JAXOPS_INLINE Lanes generate(F lane) {
+    Lanes out;
+    JAXOPS_EACH_REGISTER(out, build(lane, k * kWidth, std::make_index_sequence<kWidth>()))
+    return out;
+  }
+  static JAXOPS_INLINE Lanes load(const T* from) {
+    Lanes out;
+    JAXOPS_EACH_REGISTER(out, load_register(from + k * kWidth))
+    return out;
+  }
+  JAXOPS_INLINE void store(T* to) const {
+    std::memcpy(to, &r[0], sizeof(Register));
+    if constexpr (kRegisters == 2) std::memcpy(to + kWidth, &r[1], sizeof(Register));
+  }
+  JAXOPS_INLINE T operator[](int lane) const {
+    T value;
+    std::memcpy(&value, reinterpret_cast<const char*>(r) + lane * sizeof(T), sizeof(T));
+    return value;
+  }
+  JAXOPS_INLINE void set(int lane, T value) {
+    std::memcpy(reinterpret_cast<char*>(r) + lane * sizeof(T), &value, sizeof(T));
+  }
+
+#define JAXOPS_ARITHMETIC(op)                                              \
+  friend JAXOPS_INLINE Lanes operator op(const Lanes& a, const Lanes& b) { \
+    Lanes out;                                                             \
+    JAXOPS_EACH_REGISTER(out, a.r[k] op b.r[k])                            \
+    return out;                                                            \
+  }
+  JAXOPS_ARITHMETIC(+)
+  JAXOPS_ARITHMETIC(-)
+  JAXOPS_ARITHMETIC(*)
+  JAXOPS_ARITHMETIC(/)
+#undef JAXOPS_ARITHMETIC
+
+#define JAXOPS_COMPARISON(op)                                             \
+  friend JAXOPS_INLINE Mask operator op(const Lanes& a, const Lanes& b) { \
+    Mask out;                                                             \
+    JAXOPS_EACH_REGISTER(out, as_mask(a.r[k] op b.r[k]))                  \
+    return out;                                                           \
+  }
+  JAXOPS_COMPARISON(==)
+  JAXOPS_COMPARISON(!=)
+  JAXOPS_COMPARISON(<)
+  JAXOPS_COMPARISON(>)
+  JAXOPS_COMPARISON(>=)
+#undef JAXOPS_COMPARISON
+
+  // Gives `b` where either is NaN.
+  friend JAXOPS_INLINE Lanes max(const Lanes& a, const Lanes& b) {
+    Lanes out;
+    JAXOPS_EACH_REGISTER(out, a.r[k] > b.r[k] ? a.r[k] : b.r[k])
+    return out;
+  }
+  friend JAXOPS_INLINE Lanes min(const Lanes& a, const Lanes& b) {
+    Lanes out;
+    JAXOPS_EACH_REGISTER(out, a.r[k] < b.r[k] ? a.r[k] : b.r[k])
+    return out;
+  }
+
+ private:
+  template <class F, size_t... I>
+  static JAXOPS_INLINE Register build(F& lane, int first, std::index_sequence<I...>) {
+    return Register{static_cast<T>(lane(first + int{I}))...};
+  }
+  static JAXOPS_INLINE Register load_register(const T* from) {
+    Register value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+  }
+  template <class Compared>
+  static JAXOPS_INLINE auto as_mask(Compared compared) {
+    using MaskRegister = typename RegisterOf<Bits<T>, kWidth>::type;
+    if constexpr (N == 1) {
+      return MaskRegister(0) - compared;
+    } else {
+      return (MaskRegister)compared;
+    }
+  }
+};
+
+template <class T>
+struct Same {
+  using type = T;
+};
+// A parameter that takes no part in deduction, so that a constant converts to it.
+template <class T, int N>
+using Like = typename Same<Lanes<T, N>>::type;
+
+#define JAXOPS_BITWISE(op)                                                           \
+  template <class T, int N>                                                          \
+  JAXOPS_INLINE Lanes<T, N> operator op(const Lanes<T, N>& a, const Like<T, N>& b) { \
+    Lanes<T, N> out;                                                                 \
+    JAXOPS_EACH_REGISTER(out, a.r[k] op b.r[k])                                      \
+    return out;                                                                      \
+  }
+JAXOPS_BITWISE(&)
+JAXOPS_BITWISE(|)
+JAXOPS_BITWISE(^)
+#undef JAXOPS_BITWISE
+
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> operator~(const Lanes<T, N>& a) {
+  return a ^ ~T{0};
+}
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> operator<<(const Lanes<T, N>& a, int shift) {
+  Lanes<T, N> out;
+  JAXOPS_EACH_REGISTER(out, a.r[k] << shift)
+  return out;
+}
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> operator>>(const Lanes<T, N>& a, int shift) {
+  Lanes<T, N> out;
+  JAXOPS_EACH_REGISTER(out, a.r[k] >> shift)
+  return out;
+}
+
+template <class To, class T, int N>
+JAXOPS_INLINE Lanes<To, N> reinterpret(const Lanes<T, N>& a) {
+  Lanes<To, N> out;
+  JAXOPS_EACH_REGISTER(out, bit_cast<typename decltype(out)::Register>(a.r[k]))
+  return out;
+}
+template <class T, int N>
+JAXOPS_INLINE Lanes<Bits<T>, N> bits_of(const Lanes<T, N>& a) {
+  return reinterpret<Bits<T>>(a);
+}
+
+// Branch-free for one lane too, where a branch on data would be mispredicted.
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> select(const Like<Bits<T>, N>& mask, const Like<T, N>& yes,
+                                 const Lanes<T, N>& no) {
+  return reinterpret<T>((mask & bits_of(yes)) | (~mask & bits_of(no)));
+}
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> zero_unless(const Like<Bits<T>, N>& mask, const Lanes<T, N>& a) {
+  return reinterpret<T>(mask & bits_of(a));
+}
+
+template <class T>
+constexpr Bits<T> kSignBit = Bits<T>{1} << (8 * sizeof(T) - 1);
+
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> abs(const Lanes<T, N>& a) {
+  return reinterpret<T>(bits_of(a) & ~kSignBit<T>);
+}
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> negative_abs(const Lanes<T, N>& a) {
+  return reinterpret<T>(bits_of(a) | kSignBit<T>);
+}
+template <class T, int N>
+JAXOPS_INLINE Lanes<Bits<T>, N> is_nan(const Lanes<T, N>& a) {
+  return a != a;
+}
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> sqrt(const Lanes<T, N>& a) {
+#if defined(__AVX2__)
+  if constexpr (N > 1 && std::is_same_v<T, double>) {
+    Lanes<T, N> out;
+    JAXOPS_EACH_REGISTER(out, __builtin_ia32_sqrtpd256(a.r[k]))
+    return out;
+  }
+#endif
+  return Lanes<T, N>::generate([&](int lane) { return std::sqrt(a[lane]); });
+}
+
+template <size_t... I, class Register>
+JAXOPS_INLINE Register shuffle(Register a, Register b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b,
+                           typename RegisterOf<Bits<decltype(+a[0])>, sizeof...(I)>::type{I...});
+#endif
+}
+
+template <class To, class T, int N>
+JAXOPS_INLINE Lanes<To, N> convert(const Lanes<T, N>& a) {
+  if constexpr (std::is_same_v<To, T>) {
+    return a;
+  } else if constexpr (N == 1) {
+    return static_cast<To>(a.r[0]);
+#if defined(__AVX2__) && !defined(__clang__)
+    // GCC passes a vector of two registers through memory.
+  } else if constexpr (std::is_same_v<T, float> && std::is_same_v<To, double>) {
+    Lanes<To, N> out;
+    JAXOPS_EACH_REGISTER(out,
+                         __builtin_ia32_cvtps2pd256(__builtin_ia32_vextractf128_ps256(a.r[0], k)))
+    return out;
+  } else if constexpr (std::is_same_v<T, double> && std::is_same_v<To, float>) {
+    Lanes<To, N> out;
+    const auto low = __builtin_ia32_ps256_ps(__builtin_ia32_cvtpd2ps256(a.r[0]));
+    out.r[0] = __builtin_ia32_vinsertf128_ps256(low, __builtin_ia32_cvtpd2ps256(a.r[1]), 1);
+    return out;
+#endif
+  } else {
+    const auto whole = bit_cast<typename RegisterOf<T, N>::type>(a);
+    return bit_cast<Lanes<To, N>>(__builtin_convertvector(whole, typename RegisterOf<To, N>::type));
+  }
+}
+
+template <int kStride, class Register, size_t... I>
+JAXOPS_INLINE void exchange_within(Register& a, Register& b, std::index_sequence<I...>) {
+  constexpr size_t kWidth = sizeof...(I);
+  const Register low = shuffle<((I & kStride) ? kWidth + I - kStride : I)...>(a, b);
+  b = shuffle<((I & kStride) ? kWidth + I : I + kStride)...>(a, b);
+  a = low;
+}
+
+// One round of a transpose: swaps the odd blocks of kStride lanes in `a` with the even ones in `b`.
+template <int kStride, class T, int N>
+JAXOPS_INLINE void exchange(Lanes<T, N>& a, Lanes<T, N>& b) {
+  using V = Lanes<T, N>;
+  if constexpr (kStride == V::kWidth) {
+    std::swap(a.r[1], b.r[0]);
+  } else {
+    exchange_within<kStride>(a.r[0], b.r[0], std::make_index_sequence<V::kWidth>());
+    if constexpr (V::kRegisters == 2) {
+      exchange_within<kStride>(a.r[1], b.r[1], std::make_index_sequence<V::kWidth>());
+    }
+  }
+}
+
+template <class F, size_t... I>
+JAXOPS_INLINE void unroll(F&& f, std::index_sequence<I...>) {
+  (f(std::integral_constant<int, I>()), ...);
+}
+template <int kCount, class F>
+JAXOPS_INLINE void unroll(F&& f) {
+  unroll(f, std::make_index_sequence<kCount>());
+}
+
+// A record is a Lanes, or a struct whose `fields()` ties records together.
+template <class F, class T, int N, class Other>
+JAXOPS_INLINE void zip_fields(Lanes<T, N>& a, Other& b, F&& f) {
+  f(a, b);
+}
+template <class F, class Record, class Other>
+JAXOPS_INLINE auto zip_fields(Record& a, Other& b, F&& f) -> decltype(a.fields(), void()) {
+  unroll<std::tuple_size_v<decltype(a.fields())>>(
+      [&](auto i) { zip_fields(std::get<i>(a.fields()), std::get<i>(b.fields()), f); });
+}
+
+// Fills `to`, a record of any number of lanes, with one lane of `from`.
+template <class To, class From>
+JAXOPS_INLINE To broadcast_lane(From& from, int lane) {
+  To to;
+  zip_fields(to, from, [lane](auto& field, auto& source) { field = source[lane]; });
+  return to;
+}
+template <class To, class From>
+JAXOPS_INLINE void set_lane(To& to, int lane, From from) {
+  zip_fields(to, from, [lane](auto& field, auto& source) { field.set(lane, source[0]); });
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// A row of `width >= N` columns as whole vectors. The last one overlaps the one before, and
+// computes the same values for the columns that they share, so no access needs a mask.
+template <int N>
+struct Columns {
+  int64_t width;
+  int64_t vectors() const { return ceil_div(width, N); }
+  int64_t offset(int64_t vector) const { return N == 1 ? vector : std::min(vector * N, width - N); }
+};
+
+// Cuts `width` columns into strips of whole vectors. The last strip takes the remainder.
+struct Strips {
+  int64_t width, most;
+  int64_t count() const { return std::max<int64_t>(1, ceil_div(width - kLanes + 1, most)); }
+  int64_t first(int64_t strip) const { return strip * most; }
+  int64_t size(int64_t strip) const { return strip + 1 == count() ? width - first(strip) : most; }
+  int64_t widest() const { return std::min(width, most + kLanes - 1); }
+};
+
+}  // namespace jaxops

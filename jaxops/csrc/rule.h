@@ -1,0 +1,114 @@
+// The form of a reduction's rule, which serves slices, segments and messages alike.
+//
+// A rule folds the elements of a group into a State (`start`, `add`, `merge`), turns that into
+// results for the group and a Slope (`finish`), and gives each element an output from its group's
+// Slope (`map`). Forward rules mostly have no map, and backward rules no fold.
+#pragma once
+
+#include <array>
+
+#include "call.h"
+#include "numbers.h"
+
+namespace jaxops {
+
+enum Variant { kUsual, kMinimum, kOverRoot, kStdev };
+
+struct Settings {
+  Variant variant;
+  double option;  // ddof, or whether to clip the average norm
+  double length;  // of a slice; negative for segments
+};
+
+struct Nothing {
+  auto fields() { return std::tie(); }
+};
+
+template <class M>
+struct Rule {
+  static constexpr int kElements = 1;  // inputs with a value for each element
+  static constexpr int kGiven = 0;     // inputs with a value for each group
+  static constexpr int kResults = 0;   // outputs with a value for each group
+  static constexpr int kHazards = kNoHazards;
+  // Doubles have room for the sums and squares of float32 data, but not for those of float64.
+  static constexpr int kIfDouble = M::kIsDouble ? kRangeHazards : kNoHazards;
+  static constexpr typename M::T kDropped = 0;  // the output of an element in no group
+  using State = Nothing;
+  using Slope = Nothing;
+
+  Settings settings;
+  typename M::T sign;  // -1 for a minimum
+
+  State start() const { return {}; }
+};
+
+template <class R>
+R make_rule(const Settings& settings) {
+  R rule;
+  rule.settings = settings;
+  rule.sign = settings.variant == kMinimum ? -1 : 1;
+  return rule;
+}
+
+template <class R>
+constexpr bool kFolds = !std::is_same_v<typename R::State, Nothing>;
+template <class R>
+constexpr bool kMaps = !std::is_same_v<typename R::Slope, Nothing>;
+
+template <class T, int N, size_t kCount>
+JAXOPS_INLINE std::array<Lanes<T, N>, kCount> load_each(const std::array<const T*, kCount>& arrays,
+                                                        int64_t at) {
+  std::array<Lanes<T, N>, kCount> values;
+  unroll<kCount>([&](auto i) { values[i] = Lanes<T, N>::load(arrays[i] + at); });
+  return values;
+}
+
+// A rule with its arrays. A call's inputs are those for elements, then those for groups, and its
+// results are in the same order.
+template <class R>
+struct BoundRule {
+  using T = typename R::T;
+  using X = typename R::X;
+
+  BoundRule(const Call& call, const Settings& settings, int64_t n_elements, int64_t n_groups,
+            int first_given = R::kElements)
+      : rule(make_rule<R>(settings)) {
+    if (n_elements >= 0) {
+      for (int i = 0; i < R::kElements; ++i)
+        elements[i] = call.inputs.at(i).template as<T>({n_elements});
+      if (kMaps<R>) output = call.results.at(0).as<T>({n_elements});
+    }
+    for (int i = 0; i < R::kGiven; ++i)
+      given[i] = call.inputs.at(first_given + i).template as<T>({n_groups});
+    for (int i = 0; i < R::kResults; ++i)
+      results[i] = call.results.at(kMaps<R> + i).template as<T>({n_groups});
+  }
+
+  auto load(int64_t at) const { return load_each<T, R::Math::N>(elements, at); }
+
+  // Finishes the groups from `at` on, of which only the first `count` need exist.
+  JAXOPS_LOOP typename R::Slope finish(const typename R::State& state, int64_t at,
+                                       int count = R::Math::N) const {
+    const bool is_whole = count == R::Math::N;
+    std::array<X, R::kGiven> inputs;
+    unroll<R::kGiven>([&](auto i) {
+      const auto lane = [&](int lane) { return given[i][at + std::min(lane, count - 1)]; };
+      inputs[i] = is_whole ? X::load(given[i] + at) : X::generate(lane);
+    });
+    std::array<X, R::kResults> outputs;
+    const auto slope = rule.finish(state, inputs.data(), outputs.data());
+    unroll<R::kResults>([&](auto i) {
+      if (is_whole) return outputs[i].store(results[i] + at);
+      for (int lane = 0; lane < count; ++lane) results[i][at + lane] = outputs[i][lane];
+    });
+    return slope;
+  }
+
+  R rule;
+  std::array<const T*, R::kElements> elements{};
+  T* output = nullptr;
+  std::array<const T*, R::kGiven> given{};
+  std::array<T*, R::kResults> results{};
+};
+
+}  // namespace jaxops
