@@ -1,0 +1,1 @@
+"""The classifier that `python -m jaxops` trains."""
