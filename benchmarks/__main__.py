@@ -1,0 +1,55 @@
+"""Time each op beside plain JAX, PyTorch (if it is installed) and the memory floor."""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+
+# Page faults on fresh buffers can swing a 3 ms op to 22 ms, whoever runs it. glibc reads these
+# settings only when a process starts.
+_KEEP_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "8000000000",
+    "MALLOC_ARENA_MAX": "1",
+}
+
+
+def main() -> None:
+    if not os.environ.keys() >= _KEEP_MEMORY.keys():
+        os.execve(sys.executable, sys.orig_argv, _KEEP_MEMORY | dict(os.environ))
+
+    import jax
+
+    from benchmarks import report
+    from benchmarks.cases import SUITES
+    from benchmarks.measure import measure
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--suite", choices=SUITES, default="main", help="which shapes to run")
+    parser.add_argument("--only", default="", help="a regular expression on '<op> <shape>'")
+    parser.add_argument("--rounds", type=int, default=10, help="turns that each contender gets")
+    parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
+    parser.add_argument("--portable", action="store_true", help="time implementation='xla'")
+    parser.add_argument("--chart", type=Path, help="draw the speed-ups into this image")
+    args = parser.parse_args()
+
+    cases = [c for c in SUITES[args.suite]() if re.search(args.only, f"{c.op} {c.label}")]
+    if not cases or args.rounds < 1:
+        parser.error("nothing to run: check --only and --rounds")
+    results = []
+    for number, case in enumerate(cases, 1):
+        with_torch = args.suite == "main" and not args.no_torch
+        figures = measure(case, args.rounds, with_torch, "xla" if args.portable else None)
+        results.append((case, figures))
+        print(f"[{number}/{len(cases)}] {report.progress(case, figures)}", file=sys.stderr)
+
+    device = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    summary = [report.summary(results)] if args.suite == "main" else []
+    print(device, *summary, report.details(results), sep="\n\n")
+    if args.chart:
+        report.draw_chart(results, device, args.chart)
+
+
+if __name__ == "__main__":
+    main()

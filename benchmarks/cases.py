@@ -1,0 +1,185 @@
+"""What is measured: the shapes that the targets are set on, and those that look for cliffs."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Maker = Callable[[np.random.Generator], list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    op: str
+    label: str
+    make: Maker
+    options: dict[str, Any]
+    dtype: str = "float32"
+    vmapped: bool = False  # over the first axis of every array
+
+
+# The speed-up over plain JAX that each op aims for, forward plus backward.
+TARGETS = {
+    "cumprod": 7,
+    "cumsum": 8,
+    "cumlogsumexp": 6,
+    "linear_recurrence": 2.5,
+    "segment_cumprod": 4,
+    "unsorted_segment_max": 3.5,
+    "unsorted_segment_min": 3.5,
+    "segment_softmax": 2.5,
+    "segment_mean": 1.3,
+    "segment_sum": 1,
+    "gather_segment_reduce": 3,
+    "reduce_prod": 4,
+    "reduce_max": 2,
+    "reduce_min": 2,
+    "reduce_norm_max": 2,
+    "reduce_stdev": 1.8,
+    "reduce_variance": 1.8,
+    "reduce_logsumexp": 1.2,
+    "clip_by_norm": 1.5,
+    "reduce_norm2": 0.9,
+    "reduce_sqnorm": 0.9,
+    "reduce_norm1": 0.9,
+    "reduce_sum": 0.9,
+    "reduce_mean": 0.9,
+    "reduce_dot": 0.9,
+    "xw_plus_b": 0.9,
+    "clip_by_global_norm": 0.9,
+}
+
+_SCANS = [((16384, 192), 1), ((1024, 4096), 0), ((1 << 22,), 0), ((64, 256, 256), 1)]
+_SLICES = [((4096, 1024), 1), ((4096, 1024), 0), ((4096, 1024), None), ((65536, 64), 1)]
+_RECURRENCES = [((4096, 768), 0), ((16, 2048, 128), 1), ((2048, 2048), 1)]
+_SEGMENTS = [((200_000, 64), 10_000), ((250_000, 32), 128), ((4_000_000,), 50_000)]
+
+
+def _text(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def _data(op: str, rng: np.random.Generator, shape: Shape, length: int) -> np.ndarray:
+    """Normal values, but factors whose product over `length` of them stays near 1."""
+    normal = rng.standard_normal(shape)
+    return np.exp(normal / np.sqrt(length)) if "prod" in op else normal
+
+
+def _over_axis(op: str, shape: Shape, axis: int | None, vmapped: bool = False) -> Case:
+    def make(rng: np.random.Generator) -> list[Any]:
+        length = int(np.prod(shape)) if axis is None else shape[axis + vmapped]
+        if op == "linear_recurrence":
+            return [rng.uniform(0.5, 1, shape), rng.standard_normal(shape)]
+        return [_data(op, rng, shape, length) for _ in range(2 if op == "reduce_dot" else 1)]
+
+    options = {"axis": axis} | ({"clip_value": 1.0} if op == "clip_by_norm" else {})
+    label = f"{'vmap ' * vmapped}{_text(shape)} axis {axis}"
+    return Case(op, label, make, options, vmapped=vmapped)
+
+
+def _over_ids(op: str, shape: Shape, segments: int, ids: str = "random") -> Case:
+    vmapped, is_scan = ids == "vmap", op == "segment_cumprod"
+    rows = shape[: 1 + vmapped]
+
+    def make(rng: np.random.Generator) -> list[Any]:
+        labels = rng.integers(1 if ids == "equal" else segments, size=rows, dtype=np.int32)
+        labels = np.sort(labels) if is_scan or ids == "sorted" else labels
+        length = rows[-1] if ids == "equal" else 1 + rows[-1] // segments
+        return [_data(op, rng, shape, length), labels]
+
+    label = f"{_text(shape)} to {segments}" + ("" if ids == "random" else f", {ids}")
+    return Case(op, label, make, {} if is_scan else {"num_segments": segments}, vmapped=vmapped)
+
+
+def _graph(nodes: int, edges: int, width: int, reduction: str) -> Case:
+    def make(rng: np.random.Generator) -> list[Any]:
+        sources, targets = rng.integers(nodes, size=(2, edges), dtype=np.int32)
+        return [rng.standard_normal((nodes, width)), sources, targets]
+
+    options = {"num_segments": nodes, "reduction": reduction}
+    return Case(
+        "gather_segment_reduce", f"{nodes}x{width}, {edges} edges, {reduction}", make, options
+    )
+
+
+def _normals(op: str, label: str, shapes: list[Shape]) -> Case:
+    def make(rng: np.random.Generator) -> list[Any]:
+        arrays = [rng.standard_normal(shape) for shape in shapes]
+        return [arrays] if op == "clip_by_global_norm" else arrays
+
+    return Case(op, label, make, {"clip_value": 1.0} if op == "clip_by_global_norm" else {})
+
+
+def main_cases() -> Iterator[Case]:
+    for op in TARGETS:
+        if op.startswith("cum"):
+            yield from (_over_axis(op, *shape) for shape in _SCANS)
+        elif op == "linear_recurrence":
+            yield from (_over_axis(op, *shape) for shape in _RECURRENCES)
+        elif op == "gather_segment_reduce":
+            yield from (_graph(20_000, 250_000, 64, reduction) for reduction in ("sum", "max"))
+        elif "segment" in op:
+            yield from (_over_ids(op, *shape) for shape in _SEGMENTS)
+        elif op == "xw_plus_b":
+            for m, k, n in [(1024, 1024, 1024), (8192, 256, 256)]:
+                yield _normals(op, _text((m, k, n)), [(m, k), (k, n), (n,)])
+        elif op == "clip_by_global_norm":
+            yield _normals(op, "4 layers of 1024x1024", [(1024, 1024), (1024,)] * 4)
+        else:
+            yield from (_over_axis(op, *shape) for shape in _SLICES)
+
+
+def _in_other_dtypes(case: Case) -> Iterator[Case]:
+    for dtype in ("bfloat16", "float64"):
+        yield dataclasses.replace(case, label=f"{case.label}, {dtype}", dtype=dtype)
+
+
+def cliff_cases() -> Iterator[Case]:
+    awkward = [((100,), 0), ((30, 33), 1), ((10_000,), 0), ((100, 1000), 1), ((300_000, 1), 1)]
+    awkward += [((100_000, 3), 1), ((100_000, 3), 0), ((10_000, 33), 1), ((10_000, 33), 0)]
+    awkward += [((100, 1000, 3), 1), ((100, 100, 33), 1)]
+    over_axes = ["cumsum", "cumprod", "cumlogsumexp", "linear_recurrence", "clip_by_norm"]
+    over_axes += [f"reduce_{name}" for name in ("sum", "dot", "prod", "max", "norm2", "stdev")]
+    for op in [*over_axes, "reduce_logsumexp"]:
+        yield from (_over_axis(op, *shape) for shape in awkward)
+        yield _over_axis(op, (1000, 256), 0, vmapped=True)
+        yield from _in_other_dtypes(_over_axis(op, (1000, 256), 1))
+    for op in ("cumprod", "reduce_prod"):
+        for shape in [(4096, 256), (256, 4096)]:
+            label = f"{_text(shape)} axis 1, decaying"
+            yield Case(op, label, lambda rng, shape=shape: [rng.uniform(size=shape)], {"axis": 1})  # type: ignore[misc]
+
+    spread = [((100,), 10), ((1000, 3), 100), ((100_000,), 1000), ((100_000, 3), 1000)]
+    spread += [((10_000, 33), 1000), ((1000, 33), 100_000), ((10_000,), 1_000_000)]
+    for op in (
+        "segment_sum",
+        "segment_mean",
+        "unsorted_segment_max",
+        "segment_softmax",
+        "segment_cumprod",
+    ):
+        yield from (_over_ids(op, *shape) for shape in spread)
+        yield _over_ids(op, (300_000,), 1000, "equal")
+        yield _over_ids(op, (30_000, 32), 10_000, "equal")
+        yield _over_ids(op, (300_000,), 10_000, "sorted")
+        yield _over_ids(op, (100, 300, 16), 30, "vmap")
+        yield from _in_other_dtypes(_over_ids(op, (30_000, 32), 1000))
+    for reduction in ("sum", "max"):
+        for size in [(30, 100, 3), (10_000, 100_000, 1), (1000, 10_000, 33), (100_000, 1000, 33)]:
+            yield _graph(*size, reduction)
+
+
+def growth_cases() -> Iterator[Case]:
+    """Pairs, the second ten times the first. Both are too large for the caches."""
+    for rows in (32_000, 320_000):
+        for op in ("cumprod", "cumlogsumexp", "linear_recurrence", "clip_by_norm", "reduce_prod"):
+            yield _over_axis(op, (rows, 256), 1)
+        yield _over_axis("cumprod", (rows * 256,), 0)
+        for op in ("segment_sum", "unsorted_segment_max", "segment_softmax", "segment_cumprod"):
+            yield _over_ids(op, (rows * 4, 64), rows // 4)
+        yield _graph(rows, rows * 4, 64, "sum")
+
+
+SUITES = {"main": main_cases, "cliffs": cliff_cases, "growth": growth_cases}

@@ -1,0 +1,92 @@
+"""The best short code that a JAX user would write for each op. It is the baseline to beat."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def clip_by_norm(x: Array, clip_value: float, axis: int | None) -> Array:
+    norm = jnp.sqrt(jnp.sum(x * x, axis, keepdims=True))
+    return x * (clip_value / jnp.maximum(norm, clip_value))
+
+
+def clip_by_global_norm(tree: Any, clip_value: float) -> Any:
+    norm = jnp.sqrt(sum(jnp.sum(x * x) for x in jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: x * (clip_value / jnp.maximum(norm, clip_value)), tree)
+
+
+def segment_mean(data: Array, ids: Array, num_segments: int) -> Array:
+    ones = jnp.ones((len(ids),) + (1,) * (data.ndim - 1), data.dtype)
+    counts = jax.ops.segment_sum(ones, ids, num_segments)
+    return jax.ops.segment_sum(data, ids, num_segments) / jnp.maximum(counts, 1)
+
+
+def segment_softmax(data: Array, ids: Array, num_segments: int) -> Array:
+    peaks = jax.ops.segment_max(lax.stop_gradient(data), ids, num_segments)
+    terms = jnp.exp(data - peaks[ids])
+    return terms / jax.ops.segment_sum(terms, ids, num_segments)[ids]
+
+
+def segment_cumprod(data: Array, ids: Array) -> Array:
+    def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return a[0] | b[0], jnp.where(b[0], b[1], a[1] * b[1])
+
+    starts = (ids != jnp.roll(ids, 1)).reshape((-1,) + (1,) * (data.ndim - 1))
+    return lax.associative_scan(combine, (starts, data))[1]
+
+
+def recurrence_by_loop(a: Array, b: Array, axis: int) -> Array:
+    def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        state = inputs[0] * state + inputs[1]
+        return state, state
+
+    a, b = jnp.moveaxis(a, axis, 0), jnp.moveaxis(b, axis, 0)
+    return jnp.moveaxis(lax.scan(step, jnp.zeros_like(b[0]), (a, b))[1], 0, axis)
+
+
+def recurrence_by_tree(a: Array, b: Array, axis: int) -> Array:
+    def compose(x: tuple[Array, Array], y: tuple[Array, Array]) -> tuple[Array, Array]:
+        return x[0] * y[0], y[0] * x[1] + y[1]
+
+    return lax.associative_scan(compose, (a, b), axis=axis)[1]
+
+
+def gather_segment_reduce(
+    data: Array, sources: Array, targets: Array, num_segments: int, reduction: str
+) -> Array:
+    return getattr(jax.ops, f"segment_{reduction}")(data[sources], targets, num_segments)
+
+
+# Where there are several, the fastest counts.
+BASELINES: dict[str, list[Callable[..., Any]]] = {
+    "cumsum": [jnp.cumsum],
+    "cumprod": [jnp.cumprod],
+    "cumlogsumexp": [lax.cumlogsumexp],
+    "linear_recurrence": [recurrence_by_loop, recurrence_by_tree],
+    "segment_cumprod": [segment_cumprod],
+    "unsorted_segment_max": [jax.ops.segment_max],
+    "unsorted_segment_min": [jax.ops.segment_min],
+    "segment_sum": [jax.ops.segment_sum],
+    "segment_mean": [segment_mean],
+    "segment_softmax": [segment_softmax],
+    "gather_segment_reduce": [gather_segment_reduce],
+    "reduce_sum": [jnp.sum],
+    "reduce_mean": [jnp.mean],
+    "reduce_prod": [jnp.prod],
+    "reduce_max": [jnp.max],
+    "reduce_min": [jnp.min],
+    "reduce_norm1": [lambda x, axis: jnp.abs(x).sum(axis)],
+    "reduce_norm2": [lambda x, axis: jnp.sqrt((x * x).sum(axis))],
+    "reduce_norm_max": [lambda x, axis: jnp.abs(x).max(axis)],
+    "reduce_sqnorm": [lambda x, axis: (x * x).sum(axis)],
+    "reduce_variance": [jnp.var],
+    "reduce_stdev": [jnp.std],
+    "reduce_logsumexp": [jax.nn.logsumexp],
+    "clip_by_norm": [clip_by_norm],
+    "clip_by_global_norm": [clip_by_global_norm],
+    "reduce_dot": [lambda x, y, axis: (x * y).sum(axis)],
+    "xw_plus_b": [lambda x, w, b: x @ w + b],
+}

@@ -1,0 +1,103 @@
+"""The tables and the chart."""
+
+import statistics
+from pathlib import Path
+
+from benchmarks.cases import TARGETS, Case
+from benchmarks.measure import FLOOR, OURS, PLAIN, TORCH, Figures
+
+Results = list[tuple[Case, dict[str, Figures]]]
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
+
+
+def _by_op(results: Results) -> dict[str, list[dict[str, Figures]]]:
+    groups: dict[str, list[dict[str, Figures]]] = {}
+    for case, figures in results:
+        groups.setdefault(case.op, []).append(figures)
+    return groups
+
+
+def _ratio(shapes: list[dict[str, Figures]], slower: str, faster: str) -> float:
+    return statistics.geometric_mean(shape[slower].both / shape[faster].both for shape in shapes)
+
+
+def progress(case: Case, figures: dict[str, Figures]) -> str:
+    times = "  ".join(f"{name} {figures[name].both * 1e3:.3f}" for name in sorted(figures))
+    return f"{case.op} {case.label}: {_ratio([figures], PLAIN, OURS):.2f}x  ({times} ms)"
+
+
+def summary(results: Results) -> str:
+    """Forward plus backward, as geometric means over each op's shapes."""
+    rows = []
+    for op, shapes in _by_op(results).items():
+        speed_up = _ratio(shapes, PLAIN, OURS)
+        rows.append(
+            [
+                f"`{op}`",
+                f"{speed_up:.2f}x",
+                f"{TARGETS[op]}x{'' if speed_up >= TARGETS[op] else ' (missed)'}",
+                f"{_ratio(shapes, TORCH, OURS):.2f}x" if TORCH in shapes[0] else "",
+                f"{_ratio(shapes, OURS, FLOOR):.1f}",
+                f"{_ratio(shapes, PLAIN, FLOOR):.1f}",
+            ]
+        )
+    headings = ["Op", "Over plain JAX", "Target", "Over PyTorch", "Floors", "Plain JAX's floors"]
+    return _table(headings, rows)
+
+
+def details(results: Results) -> str:
+    def times(figures: Figures | None) -> str:
+        return f"{figures.forward * 1e3:.3g} / {figures.both * 1e3:.3g}" if figures else ""
+
+    rows = [
+        [
+            f"`{case.op}`",
+            case.label,
+            f"{_ratio([figures], PLAIN, OURS):.2f}x",
+            *(times(figures.get(name)) for name in (OURS, PLAIN, TORCH, FLOOR)),
+            f"{figures[OURS].compile:.2f} / {figures[PLAIN].compile:.2f}",
+            f"{figures[OURS].temporary / 1e6:.1f} / {figures[PLAIN].temporary / 1e6:.1f}",
+        ]
+        for case, figures in results
+    ]
+    headings = [
+        "Op",
+        "Shape",
+        "Speed-up",
+        OURS,
+        PLAIN,
+        TORCH,
+        FLOOR,
+        "Compile (s)",
+        "Temporary (MB)",
+    ]
+    legend = (
+        "Times are in ms, as forward / forward plus backward. Compile time and XLA's temporary\n"
+        "memory are for forward plus backward, as jaxops / plain JAX."
+    )
+    return f"{legend}\n\n{_table(headings, rows)}"
+
+
+def draw_chart(results: Results, device: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    groups = sorted(_by_op(results).items(), key=lambda item: _ratio(item[1], PLAIN, OURS))
+    figure = Figure(figsize=(8, 1.2 + 0.27 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    places = range(len(groups))
+    speed_ups = [_ratio(shapes, PLAIN, OURS) for _, shapes in groups]
+    bars = axes.barh(places, speed_ups, color="#2a6f97", label=OURS)
+    axes.bar_label(bars, [f"{speed_up:.1f}x" for speed_up in speed_ups], padding=6)
+    rivals = [(_ratio(s, PLAIN, TORCH), i) for i, (_, s) in enumerate(groups) if TORCH in s[0]]
+    if rivals:
+        axes.scatter(*zip(*rivals, strict=True), color="#f4a261", s=22, zorder=3, label=TORCH)
+    axes.axvline(1, color="black", linewidth=1, label=PLAIN)
+    axes.set_yticks(places, [op for op, _ in groups])
+    axes.set_xlabel(f"Speed over plain JAX: float32, forward plus backward\n{device}")
+    axes.margins(x=0.1, y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(path, dpi=110)
