@@ -1,0 +1,153 @@
+"""Each op from its definition, in NumPy. These are the tests' ground truth for values."""
+
+import numpy as np
+
+
+def _axes(x, axis):
+    return (
+        tuple(range(x.ndim))
+        if axis is None
+        else tuple(sorted(np.arange(x.ndim)[np.ravel(axis).astype(int)]))
+    )
+
+
+def _as_rows(x, axis):
+    """`x` as a matrix with one slice to a row, and the shape of the other axes."""
+    axes = _axes(x, axis)
+    others = tuple(n for i, n in enumerate(x.shape) if i not in axes)
+    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    return moved.reshape(
+        np.prod(others, dtype=int), np.prod(moved.shape[len(others) :], dtype=int)
+    ), others
+
+
+def _from_rows(rows, like, axis):
+    axes = _axes(like, axis)
+    last = range(-len(axes), 0)
+    return np.moveaxis(rows.reshape(np.moveaxis(like, axes, last).shape), last, axes)
+
+
+def _variance(x, ddof=0, undefined=np.nan):
+    if len(x) <= ddof:
+        return np.full(x.shape[1:], undefined)
+    return np.var(x, axis=0, ddof=ddof)
+
+
+# Each reduces axis 0.
+REDUCERS = {
+    "sum": lambda x: x.sum(0),
+    "mean": lambda x, undefined=np.nan: x.mean(0) if len(x) else np.full(x.shape[1:], undefined),
+    "sqrt_n": lambda x: x.sum(0) / np.sqrt(max(len(x), 1)),
+    "prod": lambda x: x.prod(0),
+    "max": lambda x: x.max(0, initial=-np.inf),
+    "min": lambda x: x.min(0, initial=np.inf),
+    "norm1": lambda x: abs(x).sum(0),
+    "norm2": lambda x: np.sqrt((x * x).sum(0)),
+    "norm_max": lambda x: abs(x).max(0, initial=0),
+    "sqnorm": lambda x: (x * x).sum(0),
+    "logsumexp": lambda x: np.logaddexp.reduce(x, axis=0, initial=-np.inf),
+    "variance": _variance,
+    "stdev": lambda x, **options: np.sqrt(_variance(x, **options)),
+    "argmax": lambda x: x.argmax(0),
+    "argmin": lambda x: x.argmin(0),
+}
+SCANS = {
+    "cumsum": (np.add, 0),
+    "cumprod": (np.multiply, 1),
+    "cumlogsumexp": (np.logaddexp, -np.inf),
+}
+
+
+def reduce(kind, x, axis=None, keepdims=False, where=True, **options):
+    rows, others = _as_rows(x, axis)
+    masks, _ = _as_rows(np.broadcast_to(where, x.shape), axis)
+    values = [REDUCERS[kind](row[mask], **options) for row, mask in zip(rows, masks, strict=True)]
+    result = np.reshape(values, others)
+    return np.expand_dims(result, _axes(x, axis)) if keepdims else result
+
+
+def scan(kind, x, axis=None, exclusive=False, reverse=False):
+    ufunc, identity = SCANS[kind]
+    rows, _ = _as_rows(x, axis)
+    step = -1 if reverse else 1
+    results = ufunc.accumulate(np.insert(rows[:, ::step], 0, identity, axis=1), axis=1)
+    return _from_rows((results[:, :-1] if exclusive else results[:, 1:])[:, ::step], x, axis)
+
+
+def _flat(data, ids):
+    return data.reshape(ids.size, *data.shape[ids.ndim :]), ids.ravel()
+
+
+def segment_scan(kind, data, segment_ids, **options):
+    rows, ids = _flat(data, segment_ids)
+    runs = np.split(rows, np.flatnonzero(ids[1:] != ids[:-1]) + 1)
+    return np.concatenate([scan(kind, run, 0, **options) for run in runs]).reshape(data.shape)
+
+
+def segment(kind, data, segment_ids, num_segments, fill_value=None, **options):
+    rows, ids = _flat(data, segment_ids)
+    if kind in ("mean", "variance", "stdev"):
+        options["undefined"] = 0
+    result = np.empty((num_segments, *rows.shape[1:]))
+    for index in range(num_segments):
+        (members,) = np.nonzero(ids == index)
+        if kind.startswith("arg"):
+            result[index] = members[REDUCERS[kind](rows[members])] if len(members) else -1
+        elif len(members) or fill_value is None:
+            result[index] = REDUCERS[kind](rows[members], **options)
+        else:
+            result[index] = fill_value
+    return result
+
+
+def segment_log_softmax(data, segment_ids, num_segments):
+    rows, ids = _flat(data, segment_ids)
+    result = np.full(rows.shape, -np.inf)
+    for index in range(num_segments):
+        result[ids == index] = rows[ids == index] - REDUCERS["logsumexp"](rows[ids == index])
+    return result.reshape(data.shape)
+
+
+def segment_softmax(data, segment_ids, num_segments):
+    return np.exp(segment_log_softmax(data, segment_ids, num_segments))
+
+
+def gather_segment_reduce(data, source_ids, segment_ids, reduction="sum", weights=None, **options):
+    kept = (source_ids >= 0) & (source_ids < len(data))
+    messages = data[source_ids[kept]]
+    if weights is not None:
+        messages = (messages.T * weights[kept]).T
+    return segment(reduction, messages, segment_ids[kept], **options)
+
+
+def linear_recurrence(a, b, axis=0, reverse=False, initial=0):
+    gates, states = (
+        np.moveaxis(np.broadcast_to(a, b.shape), axis, 0),
+        np.moveaxis(b, axis, 0).copy(),
+    )
+    state = initial
+    for t in range(len(states))[:: -1 if reverse else 1]:
+        states[t] = state = gates[t] * state + states[t]
+    return np.moveaxis(states, 0, axis)
+
+
+def clip_by_norm(x, clip_value, axis=None, average=False):
+    norm = reduce("norm2", x, axis, keepdims=True)
+    measure = norm / max(_as_rows(x, axis)[0].shape[1], 1) if average else norm
+    return x * clip_value / np.maximum(measure, clip_value)
+
+
+def global_norm(tree):
+    return np.sqrt(sum((leaf * leaf).sum() for leaf in tree))
+
+
+def clip_by_global_norm(tree, clip_value):
+    return [leaf * clip_value / max(global_norm(tree), clip_value) for leaf in tree]
+
+
+def reduce_dot(x, y, **options):
+    return reduce("sum", x * y, **options)
+
+
+def xw_plus_b(x, w, b, transpose_a=False, transpose_b=False):
+    return (x.T if transpose_a else x) @ (w.T if transpose_b else w) + b

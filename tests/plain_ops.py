@@ -1,0 +1,126 @@
+"""Each op in plain JAX, for ordinary values. Autodiff of these is the transforms' ground truth."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+SCANS = {
+    "cumsum": (jnp.add, 0),
+    "cumprod": (jnp.multiply, 1),
+    "cumlogsumexp": (jnp.logaddexp, -1e30),  # finite, since -inf has NaN second derivatives
+}
+
+
+def _loop(kind, rows, starts, exclusive=False, reverse=False):
+    combine, identity = SCANS[kind]
+
+    def step(state, inputs):
+        before = jnp.where(inputs[1], identity, state)
+        after = combine(before, inputs[0])
+        return after, before if exclusive else after
+
+    result = lax.scan(step, jnp.full_like(rows[0], identity), (rows, starts), reverse=reverse)[1]
+    return jnp.where(result == -1e30, -jnp.inf, result)
+
+
+def scan(kind, x, axis, **options):
+    rows = jnp.moveaxis(x, axis, 0)
+    return jnp.moveaxis(_loop(kind, rows, np.zeros(len(rows), bool), **options), 0, axis)
+
+
+def segment_scan(kind, data, segment_ids, exclusive=False, reverse=False):
+    starts = segment_ids != jnp.roll(segment_ids, -1 if reverse else 1)
+    return _loop(kind, data, starts, exclusive, reverse)
+
+
+def _product(x, axis, where):
+    rows = jnp.moveaxis(x if where is None else jnp.where(where, x, 1), axis, 0)
+    return _loop("cumprod", rows, np.zeros(len(rows), bool))[-1]
+
+
+def reduce(kind, x, axis, where=None, **options):
+    return {
+        "sum": lambda: jnp.sum(x, axis, where=where),
+        "mean": lambda: jnp.mean(x, axis, where=where),
+        "prod": lambda: _product(x, axis, where),
+        "max": lambda: jnp.max(x, axis, where=where, initial=-jnp.inf),
+        "min": lambda: jnp.min(x, axis, where=where, initial=jnp.inf),
+        "norm1": lambda: jnp.sum(abs(x), axis, where=where),
+        "norm2": lambda: jnp.sqrt(jnp.sum(x * x, axis, where=where)),
+        "norm_max": lambda: jnp.max(abs(x), axis, where=where, initial=0),
+        "sqnorm": lambda: jnp.sum(x * x, axis, where=where),
+        "logsumexp": lambda: jnp.log(jnp.sum(jnp.exp(x), axis, where=where)),
+        "variance": lambda: jnp.var(x, axis, where=where, **options),
+        "stdev": lambda: jnp.std(x, axis, where=where, **options),
+    }[kind]()
+
+
+def segment(kind, data, segment_ids, num_segments, fill_value=0.0, ddof=0):
+    ids = jnp.where(segment_ids < 0, num_segments, segment_ids)
+
+    def total(x):
+        return jax.ops.segment_sum(x, ids, num_segments)
+
+    size = total(jnp.ones_like(data))
+    if kind in ("max", "min"):
+        extreme = getattr(jax.ops, f"segment_{kind}")(data, ids, num_segments)
+        return jnp.where(size > 0, extreme, fill_value)
+    if kind in ("variance", "stdev"):
+        deviations = data - segment("mean", data, ids, num_segments)[ids]
+        variance = total(deviations**2) / jnp.maximum(size - ddof, 1)
+        root = jnp.where(size > 1, jnp.sqrt(jnp.where(size > 1, variance, 1)), 0)
+        return variance if kind == "variance" else root
+    return {
+        "sum": lambda: total(data),
+        "mean": lambda: total(data) / jnp.maximum(size, 1),
+        "sqrt_n": lambda: total(data) / jnp.sqrt(jnp.maximum(size, 1)),
+        "prod": lambda: jnp.exp(total(jnp.log(abs(data)))) * (1 - 2 * (total((data < 0) * 1) % 2)),
+        "logsumexp": lambda: jnp.where(
+            size > 0, jnp.log(total(jnp.exp(data)) + (size == 0)), -jnp.inf
+        ),
+    }[kind]()
+
+
+def segment_log_softmax(data, segment_ids, num_segments):
+    kept = (segment_ids >= 0) & (segment_ids < num_segments)
+    logs = data - segment("logsumexp", data, segment_ids, num_segments)[segment_ids]
+    return jnp.where(kept[:, None], logs, -jnp.inf)
+
+
+def segment_softmax(data, segment_ids, num_segments):
+    return jnp.exp(segment_log_softmax(data, segment_ids, num_segments))
+
+
+def gather_segment_reduce(data, source_ids, segment_ids, reduction="sum", weights=None, **options):
+    kept = (source_ids >= 0) & (source_ids < len(data))
+    messages = data[source_ids] * (1 if weights is None else weights[:, None])
+    return segment(reduction, messages, jnp.where(kept, segment_ids, -1), **options)
+
+
+def linear_recurrence(a, b, axis=0, reverse=False, initial=0.0):
+    gates, inputs = (jnp.moveaxis(jnp.broadcast_to(x, b.shape), axis, 0) for x in (a, b))
+    start = jnp.zeros_like(inputs[0]) + initial
+    states = lax.scan(lambda h, x: (x[0] * h + x[1],) * 2, start, (gates, inputs), reverse=reverse)
+    return jnp.moveaxis(states[1], 0, axis)
+
+
+def clip_by_norm(x, clip_value, axis, average=False):
+    norm = jnp.sqrt((x * x).sum(axis, keepdims=True)) / (x.shape[axis] if average else 1)
+    return x * clip_value / jnp.maximum(norm, clip_value)
+
+
+def global_norm(tree):
+    return jnp.sqrt(sum((leaf * leaf).sum() for leaf in tree))
+
+
+def clip_by_global_norm(tree, clip_value):
+    return [leaf * clip_value / jnp.maximum(global_norm(tree), clip_value) for leaf in tree]
+
+
+def reduce_dot(x, y, axis):
+    return (x * y).sum(axis)
+
+
+def xw_plus_b(x, w, b):
+    return x @ w + b

@@ -1,0 +1,292 @@
+"""One record for each op. Every generic test runs from these."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from tests import numpy_ops, plain_ops
+
+_rng = np.random.default_rng(0)
+
+
+def values(*shape):
+    """Floats of either sign that are distinct, and away from zero and from overflow."""
+    return np.asarray(_rng.uniform(0.5, 1.5, shape) * _rng.choice([-1, 1], shape))
+
+
+def ids(*numbers):
+    return np.array(numbers, np.int32)
+
+
+class Sample:
+    """Arguments by name. NumPy arrays, and lists of them, are data; the rest are options."""
+
+    def __init__(self, **arguments):
+        self.arrays = {k: v for k, v in arguments.items() if isinstance(v, np.ndarray | list)}
+        self.options = {k: v for k, v in arguments.items() if k not in self.arrays}
+
+    @property
+    def floats(self):
+        """The arrays that have gradients."""
+        return {
+            k: v for k, v in self.arrays.items() if jax.tree.leaves(v)[0].dtype.kind not in "iub"
+        }
+
+    def replace(self, **arguments):
+        return Sample(**{**self.arrays, **self.options, **arguments})
+
+    def astype(self, dtype):
+        return self.replace(**jax.tree.map(lambda x: x.astype(dtype), self.floats))
+
+
+@dataclasses.dataclass
+class Record:
+    name: str
+    reference: Callable  # float64 NumPy
+    plain: Callable | None  # plain JAX
+    # The first is the one that transforms are tried on: it has no kinks, and a batch of 4 or 8
+    # along axis 0 of the arrays in `batched`. The others have odd and empty shapes.
+    samples: list[Sample]
+    batched: tuple[str, ...]
+    gradients: tuple[str, ...]  # what the bp op returns, in order
+    has_kernel: bool = True
+    keeps_integers: bool = False
+
+    @property
+    def op(self):
+        return getattr(jaxops, self.name)
+
+    @property
+    def bp(self):
+        return getattr(jaxops, f"{self.name}_bp")
+
+    @property
+    def implementations(self):
+        return ["xla", "native"] if self.has_kernel else ["xla"]
+
+    def gradients_of(self, arrays):
+        return [name for name in self.gradients if name in arrays]
+
+
+def _scan(kind):
+    samples = [
+        Sample(x=values(4, 3), axis=1),
+        Sample(x=values(2, 3, 2), axis=(2, 0), exclusive=True, reverse=True),
+        Sample(x=np.array([[1.5, 0], [0, 2], [-2, 0]]), axis=-2, reverse=True),
+        Sample(x=values(2, 2), exclusive=True),
+        Sample(x=values(2), axis=()),
+        Sample(x=values()),
+        Sample(x=values(0, 3), axis=0, exclusive=True),
+        Sample(x=values(0, 3), axis=1),
+    ]
+    references = partial(numpy_ops.scan, kind), partial(plain_ops.scan, kind)
+    return Record(kind, *references, samples, ("x",), ("x",), True, kind != "cumlogsumexp")
+
+
+def _segment_scan(kind):
+    samples = [
+        Sample(data=values(4, 2), segment_ids=ids(7, 7, 7, -2)),
+        Sample(data=values(5), segment_ids=ids(1, 1, 0, 1, 1), exclusive=True, reverse=True),
+        Sample(data=values(2, 2, 9), segment_ids=ids([0, 1], [1, 2]), exclusive=True),
+        Sample(data=values(0, 2), segment_ids=ids()),
+        Sample(data=values(2, 0), segment_ids=ids(0, 0), reverse=True),
+    ]
+    references = partial(numpy_ops.segment_scan, kind), partial(plain_ops.segment_scan, kind)
+    batched, keeps_integers = ("data", "segment_ids"), kind != "cumlogsumexp"
+    return Record(f"segment_{kind}", *references, samples, batched, ("data",), True, keeps_integers)
+
+
+def _reduction(kind):
+    ddof = {"ddof": 1} if kind in ("variance", "stdev") else {}
+    samples = [
+        Sample(x=values(4, 3), axis=1),
+        Sample(x=values(2, 3, 2), axis=(-1, 0), keepdims=True, **ddof),
+        Sample(x=values(3, 4), axis=1, where=np.array([True, False, True, True])),
+        Sample(x=values(2, 3), axis=1, where=np.array([[True], [False]])),
+        Sample(x=values(3, 9)),
+        Sample(x=values(2), axis=()),
+        Sample(x=values()),
+        Sample(x=values(0, 3), axis=0),
+        Sample(x=values(0, 3), axis=1),
+    ]
+    references = partial(numpy_ops.reduce, kind), partial(plain_ops.reduce, kind)
+    has_kernel = kind not in ("sum", "mean", "norm1")
+    keeps_integers = kind in ("sum", "prod", "max", "min")
+    return Record(
+        f"reduce_{kind}", *references, samples, ("x",), ("x",), has_kernel, keeps_integers
+    )
+
+
+def _segment_samples(**options):
+    return [
+        Sample(data=values(8, 2), segment_ids=ids(1, 0, 1, 2, 0, 1, 0, 0), num_segments=2),
+        Sample(data=values(6), segment_ids=ids(3, -1, 3, 0, 9, 3), num_segments=5, **options),
+        Sample(data=values(2, 2, 3, 3), segment_ids=ids([0, 1], [1, 1]), num_segments=2),
+        Sample(data=values(2), segment_ids=np.array(0, np.int32), num_segments=1),
+        Sample(data=values(0, 2), segment_ids=ids(), num_segments=3, **options),
+        Sample(data=values(2, 2), segment_ids=ids(0, 1), num_segments=0),
+        Sample(data=values(2, 0), segment_ids=ids(0, 1), num_segments=2),
+    ]
+
+
+def _segment(name):
+    kind = name.partition("segment_")[2]
+    fill, ddof = {"fill_value": np.array(0.25)}, {"ddof": 1}
+    options = {"max": fill, "min": fill, "variance": ddof, "stdev": ddof}.get(kind, {})
+    if "softmax" in kind:
+        references = getattr(numpy_ops, name), getattr(plain_ops, name)
+    else:
+        references = partial(numpy_ops.segment, kind), partial(plain_ops.segment, kind)
+    keeps_integers = kind in ("sum", "prod", "max", "min")
+    samples, batched = _segment_samples(**options), ("data", "segment_ids")
+    if options is fill:  # a shard or an example may leave a segment empty
+        samples[0] = samples[0].replace(fill_value=0.0)
+        samples.append(samples[0].replace(fill_value=None))
+    if kind.startswith("arg"):
+        return Record(name, references[0], None, samples, batched, (), False, True)
+    return Record(name, *references, samples, batched, ("data",), True, keeps_integers)
+
+
+def _clip(name, bound):
+    samples = [
+        Sample(x=values(4, 3) * [[1], [0.1], [2], [0.2]], clip_value=np.array(bound), axis=1),
+        Sample(x=values(2, 3, 2), clip_value=np.array(bound / 2), axis=(0, -1)),
+        Sample(x=values(3, 9), clip_value=0.1),
+        Sample(x=values(3), clip_value=0.4, axis=()),
+        Sample(x=values(), clip_value=0.1),
+        Sample(x=values(0, 3), clip_value=np.array(1.0), axis=0),
+        Sample(x=values(0, 3), clip_value=1.0, axis=1),
+    ]
+    references = (
+        partial(ops.clip_by_norm, average="avg" in name) for ops in (numpy_ops, plain_ops)
+    )
+    return Record(name, *references, samples, ("x",), ("x",))
+
+
+def _own(name, samples, batched, gradients, **traits):
+    references = getattr(numpy_ops, name), getattr(plain_ops, name)
+    return Record(name, *references, samples, batched, gradients, **traits)
+
+
+def _graph(width, num_segments=2, **arguments):
+    edges = {"source_ids": ids(0, 2, 1, 1, 3, 0, 2, -1), "segment_ids": ids(1, 0, 1, 0, 0, 9, 1, 1)}
+    return Sample(data=values(3, *width), **edges, num_segments=num_segments, **arguments)
+
+
+_trees = [[values(4, 2), values(3)], [values(), values(0, 2), values(2, 1, 2)]]
+_SEGMENT_KINDS = ["sum", "mean", "prod", "max", "min"]
+_MORE_SEGMENT_KINDS = [
+    "logsumexp",
+    "softmax",
+    "log_softmax",
+    "variance",
+    "stdev",
+    "argmax",
+    "argmin",
+]
+
+RECORDS = [
+    *map(_scan, numpy_ops.SCANS),
+    *map(_segment_scan, numpy_ops.SCANS),
+    *(
+        _reduction(kind)
+        for kind in numpy_ops.REDUCERS
+        if kind not in ("sqrt_n", "argmax", "argmin")
+    ),
+    *(_segment(f"segment_{kind}") for kind in _SEGMENT_KINDS + _MORE_SEGMENT_KINDS),
+    *(_segment(f"unsorted_segment_{kind}") for kind in [*_SEGMENT_KINDS, "sqrt_n"]),
+    _clip("clip_by_norm", 0.75),
+    _clip("clip_by_avg_norm", 0.25),
+    _own(
+        "reduce_dot",
+        [
+            Sample(x=values(4, 3), y=values(4, 3), axis=1),
+            Sample(x=values(2, 3, 2), y=values(2, 3, 2), axis=(-1, 0), keepdims=True),
+            Sample(x=values(3), y=values(3), axis=()),
+            Sample(x=values(), y=values()),
+            Sample(x=values(0, 2), y=values(0, 2), axis=0),
+        ],
+        ("x", "y"),
+        ("x", "y"),
+        has_kernel=False,
+        keeps_integers=True,
+    ),
+    _own(
+        "xw_plus_b",
+        [
+            Sample(x=values(4, 3), w=values(3, 2), b=values(2)),
+            Sample(x=values(3, 4), w=values(2, 3), b=values(2), transpose_a=True, transpose_b=True),
+            Sample(x=values(3, 3), w=values(3, 3), b=values(3), transpose_a=True),
+            Sample(x=values(2, 2, 3), w=values(3, 3), b=values(3), transpose_b=True),
+            Sample(x=values(3), w=values(3, 2), b=values(2)),
+            Sample(x=values(0, 3), w=values(3, 2), b=values(2)),
+            Sample(x=values(2, 0), w=values(0, 2), b=values(2)),
+        ],
+        ("x",),
+        ("x", "w", "b"),
+        has_kernel=False,
+    ),
+    _own(
+        "linear_recurrence",
+        [
+            Sample(a=values(4, 2), b=values(4, 2), initial=values(1), axis=1),
+            Sample(a=values(9), b=values(3, 9), initial=values(9), reverse=True),
+            Sample(a=np.array([[0.5], [0], [2]]), b=values(2, 3, 2), axis=-2),
+            Sample(a=values(), b=values(0, 2), initial=values(2)),
+            Sample(a=values(2, 0), b=values(2, 0)),
+        ],
+        ("a", "b"),
+        ("a", "b", "initial"),
+    ),
+    _own(
+        "gather_segment_reduce",
+        [
+            _graph([2], weights=values(8)),
+            _graph([9], 3, reduction="max", weights=values(8), fill_value=np.array(0.25)),
+            _graph([], reduction="min"),
+            _graph([2, 2], 3, reduction="mean", weights=values(8)),
+            _graph([0], weights=values(8)),
+            _graph([2], 0, weights=values(8)),
+            _graph([2], weights=values(8)).replace(data=values(0, 2)),
+            _graph([2]).replace(source_ids=ids(), segment_ids=ids()),
+        ],
+        ("source_ids", "segment_ids", "weights"),
+        ("data", "weights"),
+    ),
+    _own("global_norm", [Sample(tree=tree) for tree in _trees], ("tree",), (), has_kernel=False),
+    _own(
+        "clip_by_global_norm",
+        [
+            Sample(tree=tree, clip_value=np.array(c))
+            for tree, c in zip(_trees, (1.0, 9.0), strict=True)
+        ],
+        ("tree",),
+        (),
+        has_kernel=False,
+    ),
+]
+BY_NAME = {record.name: record for record in RECORDS}
+DIFFERENTIABLE = [record for record in RECORDS if record.plain]
+WITH_KERNELS = [record for record in RECORDS if record.has_kernel]
+WITH_BP = [record for record in RECORDS if record.gradients]
+
+# Without --full, the slower generic tests run on these alone.
+QUICK = ("clip_by_norm", "reduce_dot", "xw_plus_b", "cumprod", "unsorted_segment_max")
+
+
+def each(records, quick=QUICK):
+    """Parametrize over `record`. `quick=None` runs all of them without --full."""
+    return pytest.mark.parametrize(
+        "record",
+        [
+            pytest.param(
+                r, id=r.name, marks=[] if quick is None or r.name in quick else pytest.mark.full
+            )
+            for r in records
+        ],
+    )

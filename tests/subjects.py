@@ -1,0 +1,69 @@
+"""Each op and bp op as one function of a dict of arrays, beside its plain-JAX version."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import random_like
+from tests.records import DIFFERENTIABLE, QUICK, Sample
+
+
+@dataclasses.dataclass
+class Subject:
+    name: str
+    ours: Callable
+    plain: Callable
+    sample: Sample
+    batched: tuple[str, ...]
+    has_kernel: bool
+
+
+def _forward(record):
+    sample = record.samples[0]
+    return Subject(
+        record.name,
+        lambda arrays: record.op(**arrays, **sample.options),
+        lambda arrays: record.plain(**arrays, **sample.options),
+        sample,
+        record.batched,
+        record.has_kernel,
+    )
+
+
+def _backward(record):
+    forward, options = _forward(record), record.samples[0].options
+    output = np.asarray(record.reference(**forward.sample.arrays, **options))
+    names = record.gradients_of(forward.sample.arrays)
+
+    def plain(arrays):
+        inputs = {k: v for k, v in arrays.items() if k != "grad"}
+
+        def function(*floats):
+            return forward.plain({**inputs, **dict(zip(names, floats, strict=True))})
+
+        return list(jax.vjp(function, *(inputs[name] for name in names))[1](arrays["grad"]))
+
+    has_batch = len(output) == len(forward.sample.arrays[record.batched[0]])
+    return Subject(
+        f"{record.name}_bp",
+        lambda arrays: jax.tree.leaves(record.bp(**arrays, **options)),
+        plain,
+        forward.sample.replace(grad=random_like(output)),
+        record.batched + ("grad",) * has_batch,
+        record.has_kernel,
+    )
+
+
+SUBJECTS = [*map(_forward, DIFFERENTIABLE), *(_backward(r) for r in DIFFERENTIABLE if r.gradients)]
+
+
+def each_subject(quick=QUICK):
+    """Parametrize over `subject`. Those not in `quick` need --full."""
+    marked = [
+        pytest.param(s, id=s.name, marks=[] if s.name in quick else pytest.mark.full)
+        for s in SUBJECTS
+    ]
+    return pytest.mark.parametrize("subject", marked)

@@ -1,0 +1,158 @@
+"""Each op and bp op under JAX's derivative transforms, against plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+import jaxops
+from tests.helpers import assert_close, kernel_calls, random_like, split, squash
+from tests.records import BY_NAME
+from tests.subjects import each_subject
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def on_vectors(subject):
+    """Our function and the plain one from a vector to a vector, and a point."""
+    floats, others = split(subject.sample)
+    point, unravel = ravel_pytree(floats)
+
+    def flat(function):
+        return lambda z: ravel_pytree(function({**unravel(z), **others}))[0]
+
+    return flat(subject.ours), flat(subject.plain), point
+
+
+@each_subject()
+def test_first_derivatives(subject):
+    ours, plain, z = on_vectors(subject)
+    output, jacobian = jax.jit(lambda z: (plain(z), jax.jacfwd(plain)(z)))(z)
+    tangent, gradient = random_like(z), np.cos(output) @ jacobian
+
+    def loss(z):
+        return squash(ours(z))
+
+    assert_close(jax.grad(loss)(z), gradient)
+    assert_close(jax.jvp(ours, [z], [tangent]), [output, np.asarray(jacobian) @ tangent])
+    together = jax.jit(lambda z: (jax.grad(loss)(z), jax.jacfwd(ours)(z), jax.jacrev(ours)(z)))
+    assert_close(together(z), [gradient, jacobian, jacobian])
+
+
+@each_subject()
+def test_second_derivatives(subject):
+    ours, plain, z = on_vectors(subject)
+    hessian, direction = jax.jit(jax.hessian(lambda z: squash(plain(z))))(z), random_like(z)
+
+    def loss(z):
+        return squash(ours(z))
+
+    assert_close(jax.jit(jax.hessian(loss))(z), hessian)
+    assert_close(
+        jax.grad(lambda z: jax.grad(loss)(z) @ direction)(z), np.asarray(hessian) @ direction
+    )
+
+
+@each_subject(quick=("clip_by_norm", "xw_plus_b", "unsorted_segment_max"))
+def test_inside_scan_and_checkpoint(subject):
+    ours, plain, z = on_vectors(subject)
+
+    def derivatives(function):
+        def step(point, _):
+            return point + 0.01 * jax.checkpoint(lambda p: squash(function(p)))(point), None
+
+        def loss(z):
+            return squash(lax.scan(step, z, length=2)[0])
+
+        return jax.jit(lambda z: jax.jvp(jax.grad(loss), [z], [random_like(z)]))
+
+    lowered = derivatives(ours).lower(z)
+    assert_close(lowered.compile()(z), derivatives(plain)(z))
+    assert (
+        any(name.endswith("_bp") for name in kernel_calls(lowered.as_text())) == subject.has_kernel
+    )
+
+
+def _last(scan):
+    return lambda x: scan(x)[-1]
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        pytest.param(_last(jaxops.cumprod), id="cumprod"),
+        pytest.param(jaxops.reduce_prod, id="reduce_prod", marks=pytest.mark.full),
+        pytest.param(
+            lambda x: jaxops.segment_prod(x, [0, 0, 0])[0],
+            id="segment_prod",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            _last(lambda x: jaxops.segment_cumprod(x, [0, 0, 0])),
+            id="segment_cumprod",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            _last(lambda x: jaxops.linear_recurrence(x, jnp.zeros(3), initial=1.0)),
+            id="linear_recurrence",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_higher_derivatives_at_zeros_of_a_product(product):
+    orders = [
+        jax.jacfwd(jax.grad(product)),
+        jax.jacrev(jax.grad(product)),
+        jax.jacfwd(jax.jacfwd(product)),
+    ]
+    hessians = jax.jit(lambda x: [order(x) for order in orders])
+    for a, b, c in [(0.0, 2.0, 3.0), (2.0, 0.0, 0.0), (0.0, 0.0, 0.0), (1e-200, 0.0, 5.0)]:
+        expected = np.array([[0, c, b], [c, 0, a], [b, a, 0]])
+        assert_close(hessians(jnp.array([a, b, c])), [expected] * 3, of_largest=0)
+
+
+@pytest.mark.parametrize("name", ["cumsum", "reduce_mean", "segment_sum"])
+def test_linear_ops_transpose(name):
+    record = BY_NAME[name]
+    sample = record.samples[0]
+    floats, others = split(sample)
+    grad = random_like(record.op(**sample.arrays, **sample.options))
+    transposed = jax.linear_transpose(lambda f: record.op(**f, **others, **sample.options), floats)
+    _, pull = jax.vjp(lambda f: record.plain(**f, **others, **sample.options), floats)
+    assert_close(transposed(grad), pull(grad))
+
+
+def test_a_bp_op_transposes_in_its_grad():
+    x = jnp.array([2.0, 0.0, 4.0])
+    (tangent,) = jax.linear_transpose(lambda grad: jaxops.cumprod_bp(x, grad), x)(jnp.ones(3))
+    assert_close(tangent, np.array([1, 2, 8]))
+
+
+@pytest.mark.parametrize("name", ["segment_argmax", "segment_argmin"])
+def test_winners_are_constants(name):
+    x, ids = jnp.array([2.0, 5.0, 1.0]), [0, 0, 1]
+    gradient = jax.grad(lambda x: x[getattr(jaxops, name)(x, ids)].sum())(x)
+    assert_close(gradient, np.array([0, 1, 1] if name == "segment_argmax" else [1, 0, 1]))
+
+
+def test_remat_policies_see_the_matmul():
+    def dots(policy):
+        layer = jax.checkpoint(lambda w: jnp.sin(jaxops.xw_plus_b(w, w, w[0])).sum(), policy=policy)
+        return (
+            jax.jit(jax.value_and_grad(layer))
+            .lower(jnp.ones((3, 3)))
+            .as_text()
+            .count("dot_general")
+        )
+
+    policies = jax.checkpoint_policies
+    assert (dots(policies.dots_saveable), dots(policies.nothing_saveable)) == (3, 4)
+
+
+@pytest.mark.parametrize("name", ["cumsum", "reduce_sum", "segment_mean"])
+def test_a_linear_op_does_not_hold_its_data(name):
+    arguments = [np.arange(50) % 3] if name.startswith("segment") else []
+    _, pull = jax.vjp(lambda x: getattr(jaxops, name)(x, *arguments), jnp.ones((50, 7)))
+    assert (50, 7) not in [residual.shape for residual in jax.tree.leaves(pull)]

@@ -1,0 +1,101 @@
+"""Exported programs run on any platform, and without jaxops."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from tests.helpers import assert_close, kernel_calls, run_python, squash
+from tests.records import QUICK
+from tests.subjects import SUBJECTS
+
+PLATFORMS = ["cpu", "cuda", "tpu"]
+
+RUN_WITHOUT_JAXOPS = """
+import pickle, sys
+sys.modules["jaxops"] = None
+import jax, numpy as np
+with open(sys.argv[1], "rb") as file:
+    jobs = pickle.load(file)
+results = [jax.export.deserialize(program).call(arrays) for program, arrays in jobs]
+with open(sys.argv[1], "wb") as file:
+    pickle.dump(jax.tree.map(np.asarray, results), file)
+"""
+
+
+def value_and_gradient(function, subject):
+    def run(arrays):
+        def loss(floats):
+            return squash(function({**arrays, **floats}))
+
+        if subject.name.endswith("_bp"):  # it is a gradient already
+            return function(arrays)
+        return function(arrays), jax.grad(loss)(
+            {name: arrays[name] for name in subject.sample.floats}
+        )
+
+    return jax.jit(run)
+
+
+def with_symbolic_batch(subject, arrays):
+    (batch,) = jax.export.symbolic_shape("batch")
+
+    def describe(name, x):
+        is_batched = name in subject.batched and len(x) % 4 == 0
+        return jax.ShapeDtypeStruct((batch, *x.shape[1:]) if is_batched else x.shape, x.dtype)
+
+    return {k: jax.tree.map(lambda x, k=k: describe(k, x), v) for k, v in arrays.items()}
+
+
+_QUICK = [s for s in SUBJECTS if s.name in QUICK]
+_REST = [s for s in SUBJECTS if s.name not in QUICK]
+_GROUPS = [pytest.param(_REST[i::4], marks=pytest.mark.full) for i in range(4)]
+
+
+@pytest.mark.parametrize("subjects", [_QUICK, *_GROUPS])
+def test_value_and_gradient_run_in_a_process_without_jaxops(subjects, tmp_path):
+    jobs, expected = [], []
+    for subject in subjects:
+        arrays = subject.sample.astype("float32").arrays
+        for types in (arrays, with_symbolic_batch(subject, arrays)):
+            export = jax.export.export(
+                value_and_gradient(subject.ours, subject), platforms=PLATFORMS
+            )
+            exported = export(types)
+            assert not kernel_calls(exported.mlir_module())
+            jobs.append((exported.serialize(), arrays))
+        expected += [(subject.name, value_and_gradient(subject.plain, subject)(arrays))] * 2
+    path = tmp_path / "jobs.pickle"
+    path.write_bytes(pickle.dumps(jobs))
+    run_python(RUN_WITHOUT_JAXOPS, path, cwd=tmp_path)
+    for result, (name, wanted) in zip(pickle.loads(path.read_bytes()), expected, strict=True):
+        print(name)
+        assert_close(result, wanted, 1e-4)
+
+
+def test_a_symbolic_scan_length_and_an_exported_vjp():
+    types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    exported = jax.export.export(jax.jit(lambda x: jaxops.cumprod(x, reverse=True)))(types)
+    call = jax.export.deserialize(exported.serialize(vjp_order=1)).call
+    x = np.array([2, 3, 0, 1, 5], np.float32)
+    assert_close(call(x), np.array([0, 0, 0, 5, 5]))
+    assert_close(jax.grad(lambda x: call(x).sum())(x), np.array([0, 0, 50, 5, 2]))
+
+
+def test_a_symbolic_number_of_segments():
+    types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.int32)
+    exported = jax.export.export(jax.jit(lambda i: jaxops.segment_argmax(i, i, i.shape[0])))(types)
+    assert exported.call(np.array([2, 0, 2], np.int32)).tolist() == [1, -1, 0]
+
+
+def test_native_refuses_export_and_other_platforms():
+    native, x = jax.jit(lambda x: jaxops.cumsum(x, implementation="native")), np.ones(3, np.float32)
+    with pytest.raises(NotImplementedError, match=r"cumsum.*cannot be exported"):
+        jax.export.export(native)(x)
+    with pytest.raises(NotImplementedError, match=r"cumsum.*only on a CPU"):
+        native.trace(x).lower(lowering_platforms=("cuda",))
+    assert not kernel_calls(
+        jax.jit(jaxops.cumsum).trace(x).lower(lowering_platforms=("tpu",)).as_text()
+    )

@@ -1,0 +1,213 @@
+"""Where the obvious reduction fails: answers by arithmetic, in each op that a fault can touch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.helpers import assert_close
+from tests.records import BY_NAME, QUICK
+
+inf, nan = np.inf, np.nan
+LOWEST = float(np.finfo(np.float32).min)
+
+
+class Fault(NamedTuple):
+    """One group of elements, its reduction, and the gradient of that."""
+
+    why: str
+    x: list
+    value: float
+    gradient: list
+    dtype: str = "float32"
+
+
+def _equal(why, count, x, value, gradient, dtype):
+    return Fault(why, [x] * count, value, [gradient] * count, dtype)
+
+
+def _mirrored(faults):
+    return [f._replace(x=[-x for x in f.x], value=-f.value) for f in faults]
+
+
+_EXTREMES = [
+    Fault("ties share", [4, -1, 4, 4], 4, [1 / 3, 0, 1 / 3, 1 / 3]),
+    Fault("a near tie is none", [1e-6, 2e-6, 0, 1e-6], 2e-6, [0, 1, 0, 0]),
+    Fault("NaN shows", [1, nan, 3, 0], nan, [nan] * 4),
+    Fault("infinities tie", [inf, 1, inf, 0], inf, [0.5, 0, 0.5, 0]),
+    _equal("ties are counted wide", 1024, 2, 2, 1 / 1024, "bfloat16"),
+]
+_MAXIMA = [
+    *_EXTREMES,
+    Fault("the start is no tie", [-inf] * 4, -inf, [0.25] * 4),
+    Fault("negatives are not clamped", [-4, -1.5, -2, -3], -1.5, [0, 1, 0, 0]),
+]
+_ROOT5 = 5**0.5
+
+FAULTS = {
+    "sum": [
+        Fault("a partial sum overflows", [3e38, 3e38, -3e38, -1e38], 2e38, [1] * 4),
+        Fault("a partial sum overflows", [1e308, 1e308, -1e308, 0], 1e308, [1] * 4, "float64"),
+        _equal("a half sum stalls", 1024, 1, 1024, 1, "bfloat16"),
+    ],
+    "mean": [
+        Fault("the sum overflows", [3e38] * 4, 3e38, [0.25] * 4),
+        Fault("the sum overflows", [1e308] * 4, 1e308, [0.25] * 4, "float64"),
+        _equal("sum and count overflow", 1 << 17, 3, 3, 2**-17, "float16"),
+    ],
+    "sqrt_n": [
+        Fault("the sum overflows", [1e38] * 4, 2e38, [0.5] * 4),
+        _equal("sum and count stall", 1024, 1, 32, 1 / 32, "bfloat16"),
+    ],
+    "prod": [
+        Fault("one zero", [1.5, -2, 0, 5], 0, [0, 0, -15, 0]),
+        Fault("two zeros beside overflow", [0, 1e30, 0, 1e30], 0, [0] * 4),
+        Fault("a zero after overflow", [1e30, 1e30, 0, 1e-30], 0, [0, 0, 1e30, 0]),
+        Fault("a zero beside infinity", [inf, 0, 2, -inf], 0, [0, -inf, 0, 0]),
+        Fault("NaN outlasts a zero", [0, nan, 2, 0], nan, [nan, 0, nan, nan]),
+        Fault("the product underflows", [1e-25, 2e-25, 3, 1], 0, [6e-25, 3e-25, 0, 0]),
+        Fault("overflow comes back", [1e30, 1e30, 1e-30, 1e-30], 1, [1e-30, 1e-30, 1e30, 1e30]),
+        Fault(
+            "underflow comes back",
+            [1e-200, 1e-200, 1e200, 1e200],
+            1,
+            [1e200, 1e200, 1e-200, 1e-200],
+            "float64",
+        ),
+        Fault(
+            "past the range of doubles",
+            [2.0**100] * 12 + [2.0**-100] * 12,
+            1,
+            [2.0**-100] * 12 + [2.0**100] * 12,
+        ),
+        _equal(
+            "a half product drifts",
+            1024,
+            255 / 256,
+            (255 / 256) ** 1024,
+            (255 / 256) ** 1023,
+            "bfloat16",
+        ),
+    ],
+    "max": _MAXIMA,
+    "min": _mirrored(_MAXIMA),
+    "norm_max": [
+        *_EXTREMES,
+        Fault("signs tie", [4, -4, 0, 1], 4, [0.5, -0.5, 0, 0]),
+        Fault("a zero norm", [0] * 4, 0, [0] * 4),
+    ],
+    "norm1": [
+        Fault("a zero entry", [0, -2, 0, 3], 5, [0, -1, 0, 1]),
+        _equal("a half sum stalls", 1024, -1, 1024, -1, "bfloat16"),
+    ],
+    "norm2": [
+        Fault("a zero norm", [0] * 4, 0, [0] * 4),
+        Fault("squares overflow", [3e25, -4e25, 0, 0], 5e25, [0.6, -0.8, 0, 0]),
+        Fault("squares underflow", [3e-27, -4e-27, 0, 0], 5e-27, [0.6, -0.8, 0, 0]),
+        Fault("the norm overflows", [3e38] * 4, inf, [0.5] * 4),
+        Fault("squares overflow", [3e200, -4e200, 0, 0], 5e200, [0.6, -0.8, 0, 0], "float64"),
+        Fault("squares underflow", [3e-200, -4e-200, 0, 0], 5e-200, [0.6, -0.8, 0, 0], "float64"),
+        Fault("half squares overflow", [210, -280, 0, 0], 350, [0.6, -0.8, 0, 0], "float16"),
+    ],
+    "sqnorm": [
+        Fault("each square underflows", [2.0**-64] * 4, 2.0**-126, [2.0**-63] * 4),
+        _equal("a half sum stalls", 1024, 1, 1024, 2, "bfloat16"),
+    ],
+    "logsumexp": [
+        Fault("all masked", [-inf] * 4, -inf, [0] * 4),
+        Fault("masked entries", [-inf, -inf, 1000, 1000], 1000 + np.log(2), [0, 0, 0.5, 0.5]),
+        Fault("a finite mask", [-1e9] * 4, -1e9, [0.25] * 4),
+        Fault("the lowest mask", [LOWEST] * 4, LOWEST, [0.25] * 4),
+        Fault("+inf shares", [1, inf, inf, -inf], inf, [0, 0.5, 0.5, 0]),
+        Fault(
+            "a small term beside zero", [0, -20, -inf, -inf], np.exp(-20), [1, np.exp(-20), 0, 0]
+        ),
+        Fault("NaN shows", [1, nan, 3, 0], nan, [nan] * 4),
+        _equal("the sum overflows", 1 << 17, 1.5, 1.5 + 17 * np.log(2), 2**-17, "float16"),
+    ],
+    "variance": [
+        Fault("constants", [0.1] * 7, 0, [0] * 7),
+        Fault("a large mean", [4e6, 4e6 + 0.25, 4e6, 4e6 + 0.25], 1 / 64, [-1 / 16, 1 / 16] * 2),
+        Fault("large constants", [3e38] * 4, 0, [0] * 4),
+        Fault("half squares overflow", [-400, 0, 0, 0], 30000, [-150, 50, 50, 50], "float16"),
+    ],
+    "stdev": [
+        Fault("constants", [0.1] * 7, 0, [0] * 7),
+        Fault("a large mean", [4e6, 4e6 + 0.25, 4e6, 4e6 + 0.25], 1 / 8, [-0.25, 0.25] * 2),
+        Fault(
+            "the variance overflows",
+            [-3e38, -1e38, 1e38, 3e38],
+            _ROOT5 * 1e38,
+            [k / 4 / _ROOT5 for k in (-3, -1, 1, 3)],
+        ),
+        Fault("the variance underflows", [1e-30, 3e-30] * 2, 1e-30, [-0.25, 0.25] * 2),
+        Fault("the variance overflows", [1e300, 3e300] * 2, 1e300, [-0.25, 0.25] * 2, "float64"),
+        Fault("NaN shows", [1, nan, 3, 0], nan, [nan] * 4),
+    ],
+}
+
+
+def _as_op(name, kind, x, implementation):
+    """Reduce the rows of `x` with this op, beside rows of NaN that must have no effect."""
+    op, count = getattr(jaxops, name), len(x)
+    padded = jnp.concatenate([jnp.full_like(x[:2], nan), x])
+    ids = np.array([-1, 1] + [0] * count)
+    options = {"implementation": implementation}
+    if name == "gather_segment_reduce":
+        return op(padded, np.arange(count + 2), ids, 2, reduction=kind, **options)[0]
+    if name == "linear_recurrence" and kind == "sum":
+        return op(1.0, x, **options)[-1]
+    if name == "global_norm":
+        return jax.vmap(lambda column: op([column[:1], column[1:]], **options), 1)(x)
+    if name == "reduce_dot":
+        return op(x, jnp.ones_like(x), 0, **options)
+    if name.startswith("cum"):
+        return op(x, 0, **options)[-1]
+    if name.startswith("segment_cum"):
+        return op(padded, ids, reverse=True, **options)[2]
+    if "segment" in name:
+        return op(padded, ids, 2, **options)[0]
+    if implementation == "xla":
+        return op(padded, 0, where=(ids == 0)[:, None], **options)
+    return op(x.T, 1, **options)
+
+
+def _ops_with(kind):
+    names = [
+        f"{prefix}{kind}"
+        for prefix in ("reduce_", "segment_", "unsorted_segment_", "cum", "segment_cum")
+    ]
+    names += ["gather_segment_reduce"] * (kind in ("sum", "mean", "max", "min"))
+    names += {"sum": ["reduce_dot", "linear_recurrence"], "norm2": ["global_norm"]}.get(kind, [])
+    quick = (*QUICK, f"reduce_{kind}")
+    return [
+        pytest.param(kind, name, marks=[] if name in quick else pytest.mark.full)
+        for name in names
+        if name in BY_NAME
+    ]
+
+
+@pytest.mark.parametrize(("kind", "name"), [case for kind in FAULTS for case in _ops_with(kind)])
+def test_faults_of_reductions(kind, name, x64):
+    # One column takes the kernels' scalar code, and nine take their vectors.
+    routes = [("xla", 1)] + [("native", 1), ("native", 9)] * BY_NAME[name].has_kernel
+    for implementation, width in routes:
+
+        @jax.jit
+        def run(x, implementation=implementation):
+            value, pull = jax.vjp(lambda x: _as_op(name, kind, x, implementation), x)
+            return value, pull(jnp.ones_like(value))[0]
+
+        for fault in FAULTS[kind]:
+            if "cum" in name and implementation == "xla" and len(fault.x) > 1024:
+                continue  # a deep tree of scans takes long to compile, and shows nothing more
+            print(implementation, width, fault.why)
+            x = np.tile(np.array(fault.x)[:, None], width).astype(jnp.dtype(fault.dtype))
+            expected = (
+                np.full(width, fault.value),
+                np.tile(np.array(fault.gradient)[:, None], width),
+            )
+            assert_close(run(x), expected, of_largest=0)

@@ -1,0 +1,207 @@
+"""The C++ kernels, at sizes that reach each of their layouts, tails and splits."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._core import kernels
+from tests.helpers import assert_close, random_like, run_python, split, value_and_vjp
+from tests.records import BY_NAME, WITH_KERNELS, Sample, each
+
+# (outer, length, inner), scanned or reduced along the middle axis.
+VIEWS = [
+    (37, 5, 1),  # rows shorter than a vector
+    (45, 531, 1),  # several bundles of several tiles, with tails
+    (1, 77, 1),
+    (3, 70_001, 1),  # few and long: chunks, pieces and threads
+    (2, 1500, 3),  # narrower than a vector
+    (9, 270, 2),
+    (3, 33, 11),  # an overlapping last vector
+    (1, 150, 2051),  # strips, with pieces and checkpoints
+]
+# (rows, width, segments)
+TABLES = [
+    (140_000, 1, 7),  # private tables
+    (5000, 3, 6000),  # more segments than rows
+    (9000, 19, 5),
+    (12_000, 35, 4000),  # too large a table, so the rows are sorted
+]
+ONE_OF_EACH_TEMPLATE = ("cumprod", "segment_cumprod", "clip_by_norm", "unsorted_segment_max")
+ONE_OF_EACH_TEMPLATE += ("gather_segment_reduce", "reduce_stdev", "linear_recurrence")
+
+
+def large_samples(record):
+    rng = np.random.default_rng(0)
+    name = record.name
+
+    def data(*shape):
+        normal = rng.standard_normal(shape)
+        return np.exp(normal / 300) if "prod" in name else normal
+
+    if "segment" not in name:
+        for i, view in enumerate(VIEWS):
+            if name == "linear_recurrence":
+                arrays = {
+                    "a": rng.uniform(-1, 1.1, view),
+                    "b": data(*view),
+                    "initial": data(*view[::2]),
+                }
+                yield Sample(**arrays, axis=1, reverse=i % 2 == 1)
+            elif name.startswith("cum"):
+                yield Sample(x=data(*view), axis=1, exclusive=i % 3 != 1, reverse=i % 2 == 1)
+            else:
+                yield Sample(
+                    x=data(*view),
+                    axis=1,
+                    **({"clip_value": np.array(0.003)} if "clip" in name else {}),
+                )
+        return
+    for i, (rows, width, count) in enumerate(TABLES):
+        ids = rng.integers(-1, count + 1, rows, np.int32)
+        if "cum" in name:
+            yield Sample(
+                data=data(rows, width),
+                segment_ids=np.sort(ids),
+                exclusive=i % 2 == 0,
+                reverse=i > 1,
+            )
+        elif name == "gather_segment_reduce":
+            reduction = ["sum", "min", "mean", "max"][i]
+            edges = {"source_ids": rng.permutation(ids), "segment_ids": ids, "weights": data(rows)}
+            fill = {"fill_value": 0.0} if reduction in ("max", "min") else {}
+            yield Sample(
+                data=data(count, width), **edges, num_segments=count, reduction=reduction, **fill
+            )
+        else:
+            fill = (
+                {"fill_value": 0.0} if name.endswith(("max", "min")) and "soft" not in name else {}
+            )
+            yield Sample(data=data(rows, width), segment_ids=ids, num_segments=count, **fill)
+
+
+@each(WITH_KERNELS, quick=ONE_OF_EACH_TEMPLATE)
+def test_large_shapes_against_plain_jax_in_float64(record, x64):
+    for sample in large_samples(record):
+        print(jax.tree.map(np.shape, sample.arrays), sample.options)
+        sample = sample.astype("float32")
+        grad = random_like(
+            jax.eval_shape(lambda a, s=sample: record.op(**a, **s.options), sample.arrays)
+        )
+        wide = sample.astype("float64")
+        expected = value_and_vjp(record.plain, wide, grad.astype(float))(*split(wide))
+        for typed, tolerance in [(sample, 1e-5), (wide, 1e-9)]:
+            cotangent = grad.astype(next(iter(typed.floats.values())).dtype)
+            run = value_and_vjp(record.op, typed, cotangent, implementation="native")
+            assert_close(run(*split(typed)), expected, tolerance)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_the_careful_pass_in_each_layout(view, x64):
+    """Factors that leave the range of doubles and come back. Powers of two keep it exact."""
+    exponents = np.resize([600, 600, -600, -600], view[1])[None, :, None] + np.zeros(view, int)
+    x, sums = np.ldexp(1.0, exponents), exponents.cumsum(1)
+    with np.errstate(over="ignore"):
+        assert_close(jaxops.cumprod(x, 1), np.ldexp(1.0, sums), 0)
+        assert_close(jaxops.reduce_prod(x, 1), np.ldexp(1.0, sums[:, -1]), 0)
+        others = np.ldexp(1.0, sums[:, -1:] - exponents)
+    grad = np.zeros(view)
+    grad[:, -1] = 1
+    assert_close(jaxops.cumprod_bp(x, grad, 1), others, 0)
+    assert_close(jaxops.reduce_prod_bp(x, grad[:, -1], 1), others, 0)
+    assert_close(jaxops.reduce_norm2(x, 1), 2.0**600 * np.sqrt((exponents > 0).sum(1)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exp_and_log_to_a_few_units_in_the_last_place(dtype, x64):
+    gaps = -np.geomspace(1e-6, 80, 20_000).astype(dtype)
+    pairs = np.stack([np.zeros_like(gaps), gaps])
+    exact = np.log1p(np.exp(gaps.astype(np.longdouble)))
+    assert_close(jaxops.reduce_logsumexp(pairs, 0), exact, 6 * np.finfo(dtype).eps, of_largest=0)
+
+
+def digest_of_results(names=ONE_OF_EACH_TEMPLATE, repeats=1):
+    """A hash of each op's bits on its two most parallel samples. Repeats run concurrently."""
+    jobs = []
+    for record in map(BY_NAME.get, names):
+        samples = sorted(
+            large_samples(record), key=lambda s: -max(x.size for x in s.arrays.values())
+        )
+        for sample in samples[:2]:
+            sample = sample.astype("float32")
+            jobs.append((value_and_vjp(record.op, sample), split(sample)))
+
+    def digest(_):
+        results = jax.tree.leaves([run(*arrays) for run, arrays in jobs])
+        return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in results)).hexdigest()
+
+    with ThreadPoolExecutor(4) as pool:
+        return {digest(0), *pool.map(digest, range(repeats - 1))}
+
+
+def test_the_same_bits_under_concurrent_calls_and_on_any_number_of_threads():
+    (digest,) = digest_of_results(repeats=9)
+    code = "from tests.test_kernels import digest_of_results; print(*digest_of_results())"
+    for threads in ("1", "7"):
+        assert run_python(code, PJRT_NPROC=threads, JAX_NUM_CPU_DEVICES="1").strip() == digest
+
+
+def test_each_other_instruction_set(request):
+    if os.environ.get("JAXOPS_INSTRUCTION_SET"):
+        pytest.skip("this run has one chosen for it")
+    chosen = "large_shapes or careful_pass or exp_and_log or wild_ids"
+    scope = (
+        ["--full", "-k", chosen]
+        if request.config.getoption("--full")
+        else ["-k", "careful_pass or wild_ids or (large_shapes and cumprod)"]
+    )
+    code = "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
+    for name in kernels.instruction_sets()[:-1]:
+        assert " passed" in run_python(code, __file__, *scope, JAXOPS_INSTRUCTION_SET=name)
+
+
+@pytest.mark.parametrize("width", [1, 9, 40])
+def test_wild_ids_touch_nothing(width):
+    wild = np.array([-(2**31), 2**31 - 1, -1, 5000, 2**30, 4999], np.int32)
+    data = np.ones((6, width), np.float32)
+    last_only = np.zeros((6, width)) + (wild == 4999)[:, None]
+    for name in ("segment_sum", "segment_max", "segment_prod", "segment_logsumexp"):
+        grad = np.ones((5000, width), np.float32)
+        assert_close(getattr(jaxops, f"{name}_bp")(data, wild, grad, 5000), last_only)
+    assert_close(jaxops.segment_softmax(data, wild, 5000), last_only)
+    assert jaxops.gather_segment_reduce(data, wild, wild[::-1], 5000).sum() == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "shapes", "cause"),
+    [
+        ("cumprod", [np.ones((1, 4, 1), "f")], [(1, 9, 1)], "wrong size"),
+        ("cumprod", [np.ones(4, "f")], [(4,)], "too few axes"),
+        ("cumprod", [np.ones((1, 4, 1), "i")], [(1, 4, 1)], "wrong dtype"),
+        ("segment_sum", [np.ones((4, 1), "f"), np.zeros(9, "i")], [(1, 1)], "wrong size"),
+    ],
+)
+def test_a_malformed_call_is_an_error(name, inputs, shapes, cause):
+    assert jaxops.has_native_kernels()
+    with pytest.raises(Exception, match=f"jaxops_{name}: .*{cause}"):
+        jax.block_until_ready(kernels.run_kernel(name, inputs, shapes, 1, 0))
+
+
+@pytest.mark.parametrize("reduction", ["sum", "max"])
+def test_message_passing_holds_no_array_of_edges_by_features(reduction):
+    nodes, edges, width = 20_000, 250_000, 64
+
+    def loss(data, weights, sources, targets):
+        options = {"reduction": reduction, "weights": weights}
+        return jnp.sin(jaxops.gather_segment_reduce(data, sources, targets, nodes, **options)).sum()
+
+    floats = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(nodes, width), (edges,)]]
+    ids = [jax.ShapeDtypeStruct((edges,), "int32")] * 2
+    text = jax.jit(jax.grad(loss, (0, 1))).lower(*floats, *ids).as_text()
+    assert f"{nodes}x{width}x" in text
+    assert f"{edges}x{width}x" not in text

@@ -1,0 +1,137 @@
+"""Each op and bp op on four devices, with its batch sharded."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from tests.helpers import assert_close, kernel_calls, squash
+from tests.subjects import each_subject
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+# A product's rows are sorted by id, and XLA gathers what it sorts.
+SORTS = ("segment_prod", "unsorted_segment_prod")
+
+
+def make_mesh(kind, shape=(4,), names=("batch",)):
+    return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape))
+
+
+def specs_of(subject):
+    def spec(name, x):
+        return P("batch") if name in subject.batched and len(x) % 4 == 0 else P()
+
+    return {k: jax.tree.map(lambda x, k=k: spec(k, x), v) for k, v in subject.sample.arrays.items()}
+
+
+def placed(arrays, mesh, specs):
+    return jax.tree.map(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), arrays, specs)
+
+
+def with_gradients(function, subject):
+    def run(arrays):
+        def loss(floats):
+            output = function({**arrays, **floats})
+            return squash(output), output
+
+        return jax.grad(loss, has_aux=True)({name: arrays[name] for name in subject.sample.floats})
+
+    return jax.jit(run)
+
+
+@each_subject()
+def test_auto_and_explicit_meshes(subject):
+    expected = with_gradients(subject.plain, subject)(subject.sample.arrays)
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = make_mesh(kind)
+        arrays = placed(subject.sample.arrays, mesh, specs_of(subject))
+        with jax.set_mesh(mesh):
+            compiled = with_gradients(subject.ours, subject).lower(arrays).compile()
+            results = compiled(arrays)
+        assert_close(results, expected)
+        assert not kernel_calls(compiled.as_text())
+        assert "all-gather" not in compiled.as_text() or subject.name.startswith(SORTS)
+
+
+@each_subject()
+def test_shard_map_runs_the_kernels(subject):
+    mesh, specs = make_mesh(AxisType.Explicit), specs_of(subject)
+
+    def on_shard(arrays):
+        return jax.tree.map(lambda y: y[None], subject.ours(arrays))
+
+    def shard_by_shard(arrays):
+        shards = jax.tree.map(
+            lambda x, s: x.reshape(4, -1, *x.shape[1:]) if s else jnp.stack([x] * 4), arrays, specs
+        )
+        return jax.vmap(subject.plain)(shards)
+
+    arrays = placed(subject.sample.arrays, mesh, specs)
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(on_shard, in_specs=(specs,), out_specs=P("batch"))
+        compiled = with_gradients(mapped, subject).lower(arrays).compile()
+        results = compiled(arrays)
+    assert_close(results, with_gradients(shard_by_shard, subject)(subject.sample.arrays))
+    assert (
+        any(name.endswith("_bp") for name in kernel_calls(compiled.as_text())) == subject.has_kernel
+    )
+    assert "all-gather" not in compiled.as_text()
+
+
+def test_a_partly_manual_mesh_takes_the_portable_path():
+    mesh = make_mesh(AxisType.Auto, (2, 2), ("a", "b"))
+    x = placed(np.arange(16.0).reshape(4, 4), mesh, P("a", "b"))
+    mapped = jax.shard_map(
+        lambda x: jaxops.cumsum(x, 1),
+        mesh=mesh,
+        in_specs=P("a"),
+        out_specs=P("a"),
+        axis_names={"a"},
+    )
+    assert not kernel_calls(jax.jit(mapped).lower(x).as_text())
+    assert_close(jax.jit(mapped)(x), np.cumsum(x, 1))
+
+
+@pytest.mark.parametrize(
+    ("function", "spec"),
+    [
+        (lambda x: jaxops.cumsum(x, 0), P("a", "b")),
+        (lambda x: jaxops.clip_by_norm(x, 1.0), P("a", "b")),
+        (lambda x: jaxops.reduce_stdev(x, 0), P("b")),
+        (lambda x: jaxops.reduce_dot(x, x, 1, keepdims=True), P("a", None)),
+        (lambda x: jaxops.segment_max(x, [0, 1, 1, 0]), P(None, "b")),
+        (lambda x: jaxops.segment_argmax(x, [0, 1, 1, 0]), P(None, "b")),
+        (lambda x: jaxops.xw_plus_b(x, x, np.ones(4)), P("a", "b")),
+        (lambda x: jax.vmap(jaxops.reduce_norm2)(x), P("a")),
+    ],
+)
+def test_explicit_result_types_with_no_mesh_in_context(function, spec):
+    x = np.arange(16.0).reshape(4, 4)
+    result = function(placed(x, make_mesh(AxisType.Explicit, (2, 2), ("a", "b")), P("a", "b")))
+    assert jax.typeof(result).sharding.spec == spec
+    assert_close(result, function(x))
+
+
+@each_subject(quick=("xw_plus_b", "unsorted_segment_max"))
+def test_forward_mode_and_vmap_on_an_explicit_mesh(subject):
+    mesh = make_mesh(AxisType.Explicit)
+    batch = jax.tree.map(lambda x: np.stack([x] * 4), subject.sample.arrays)
+
+    def tangents(function):
+        def run(arrays):
+            floats = {name: arrays[name] for name in subject.sample.floats}
+            return jax.jvp(
+                lambda f: jax.vmap(function)({**arrays, **f}),
+                [floats],
+                [jax.tree.map(jnp.cos, floats)],
+            )
+
+        return jax.jit(run)
+
+    with jax.set_mesh(mesh):
+        results = tangents(subject.ours)(jax.device_put(batch, P("batch")))
+    assert_close(results, tangents(subject.plain)(batch))
