@@ -2,7 +2,9 @@ import os
 
 # Nearly all of the tests' time goes to compiling tiny programs. The conformance cases, the demo,
 # the docs' examples and the notebooks cover XLA's optimised code.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_disable_hlo_passes=fusion"
+)
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 

@@ -270,6 +270,7 @@ RECORDS = [
         has_kernel=False,
     ),
 ]
+ALIASES = [f"unsorted_segment_{kind}" for kind in _SEGMENT_KINDS]
 BY_NAME = {record.name: record for record in RECORDS}
 DIFFERENTIABLE = [record for record in RECORDS if record.plain]
 WITH_KERNELS = [record for record in RECORDS if record.has_kernel]

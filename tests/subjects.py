@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import random_like
-from tests.records import DIFFERENTIABLE, QUICK, Sample
+from tests.records import ALIASES, DIFFERENTIABLE, QUICK, Sample
 
 
 @dataclasses.dataclass
@@ -57,7 +57,9 @@ def _backward(record):
     )
 
 
-SUBJECTS = [*map(_forward, DIFFERENTIABLE), *(_backward(r) for r in DIFFERENTIABLE if r.gradients)]
+# The other `unsorted_` names are second instances of one class and reducer, as a test checks.
+_DISTINCT = [r for r in DIFFERENTIABLE if r.name not in ALIASES or r.name in QUICK]
+SUBJECTS = [*map(_forward, _DISTINCT), *(_backward(r) for r in _DISTINCT if r.gradients)]
 
 
 def each_subject(quick=QUICK):

@@ -12,7 +12,7 @@ import pytest
 
 import jaxops
 from tests.helpers import assert_close, run_python, split, squash, value_and_vjp
-from tests.records import RECORDS, WITH_BP, each
+from tests.records import ALIASES, RECORDS, WITH_BP, each
 from tests.subjects import each_subject
 
 
@@ -37,6 +37,13 @@ def test_a_bp_op_has_the_signature_of_its_op_with_grad(record):
 @each(RECORDS, quick=None)
 def test_is_a_custom_vjp(record):
     assert isinstance(record.op, jax.custom_vjp)
+
+
+@pytest.mark.parametrize("name", ALIASES)
+def test_an_unsorted_name_is_the_same_op(name):
+    alias, op = getattr(jaxops, name), getattr(jaxops, name.removeprefix("unsorted_"))
+    assert type(alias) is type(op)
+    assert alias.reducer is op.reducer
 
 
 def test_the_custom_vjp_holds_the_real_rules():

@@ -58,7 +58,7 @@ class Clipping:
         """Those of the parts, which lose their component along the slice, and that of the bound."""
         every = [groups for groups, _ in self.parts]
         clipped = [(g, jnp.where(g.spread(self.is_clipped), x, 0)) for g, x in self.parts]
-        scaled, root = directions(clipped, self.scale)
+        scaled, root = directions(clipped, self.scale, self.root)
         root = jnp.where(self.is_clipped, root, 1)
         units = [x * groups.spread(1 / root) for groups, x in zip(every, scaled, strict=True)]
         along = sum_over([(g, u * grad) for g, u, grad in zip(every, units, grads, strict=True)])

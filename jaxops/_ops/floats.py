@@ -1,5 +1,8 @@
 """Exact scaling by powers of two, and other care that floating-point ranges need."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -49,6 +52,15 @@ def power_of_two(exponent: Array) -> Array:
 def scale_of(x: Array) -> Array:
     """A power of two near `abs(x)`, by which division is exact."""
     return power_of_two(exponent_of(x))
+
+
+@jax.custom_jvp
+def with_derivatives_of(model: Any, values: Any) -> Any:
+    """`values`, differentiated as `model`. Unless that happens, XLA drops the model's work."""
+    return values
+
+
+with_derivatives_of.defjvp(lambda primals, tangents: (with_derivatives_of(*primals), tangents[0]))
 
 
 def reciprocal_or_zero(x: Array) -> Array:

@@ -11,6 +11,7 @@ from jaxops._ops.floats import (
     largest_exponent,
     power_of_two,
     sqrt_with_flat_zero,
+    with_derivatives_of,
 )
 from jaxops._ops.groups import Groups
 from jaxops._ops.rescue import quick_or_careful
@@ -25,7 +26,7 @@ def scaled_norm(parts: Parts) -> tuple[Array, Array]:
 
     def rescaled() -> tuple[Array, Array]:
         peak = functools.reduce(jnp.maximum, (groups.max(jnp.abs(x)) for groups, x in parts))
-        return exponent_of(peak), directions(parts, power_of_two(exponent_of(peak)))[1]
+        return exponent_of(peak), _scaled(parts, power_of_two(exponent_of(peak)))[1]
 
     # Above this, the squares that underflowed cannot have mattered.
     limit = largest_exponent(squares.dtype)
@@ -36,8 +37,13 @@ def scaled_norm(parts: Parts) -> tuple[Array, Array]:
     return power_of_two(final), root * power_of_two(exponent - final)
 
 
-def directions(parts: Parts, scale: Array) -> tuple[list[Array], Array]:
-    """The parts divided by `scale`, and the norm of that. It can be differentiated."""
+def directions(parts: Parts, scale: Array, root: Array) -> tuple[list[Array], Array]:
+    """From what `scaled_norm` gave: the parts divided by `scale`, and `root` with derivatives."""
+    scaled, model = _scaled(parts, scale)
+    return scaled, with_derivatives_of(model, root)
+
+
+def _scaled(parts: Parts, scale: Array) -> tuple[list[Array], Array]:
     scaled = [(groups, x * groups.spread(1 / scale)) for groups, x in parts]
     root = sqrt_with_flat_zero(sum_over([(groups, x * x) for groups, x in scaled]))
     return [x for _, x in scaled], root

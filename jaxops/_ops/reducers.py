@@ -30,7 +30,7 @@ class Reducer:
     needs. The kernel of the same name in `csrc/reducers.h` gives the same ones.
     """
 
-    kernel: ClassVar[str]
+    kernel: ClassVar[str | None] = None
     n_results: ClassVar[int] = 1
     keeps_integers: ClassVar[bool] = False
     is_linear: ClassVar[bool] = False
@@ -176,7 +176,7 @@ class Norm2(Reducer):
         return scale * root, scale, root
 
     def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
-        (scaled,), root = directions([(groups, x)], results[1])
+        (scaled,), root = directions([(groups, x)], *results[1:])
         return scaled * groups.spread(reciprocal_or_zero(root)) * groups.spread(grad)
 
 

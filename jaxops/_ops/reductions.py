@@ -19,7 +19,7 @@ from jaxops._ops.groups import Slices
 from jaxops._ops.reducers import Reducer
 
 # XLA runs these at memory speed, and fuses them with their neighbours as it could not a kernel.
-_LEFT_TO_XLA = (reducers.Sum, reducers.Mean, reducers.Norm1)
+_LEFT_TO_XLA = (reducers.Sum, reducers.Mean)
 
 
 class ReductionOptions(NamedTuple):
@@ -87,7 +87,8 @@ class _Reduction(Op[ReductionOptions]):
     def has_kernel(self, options: ReductionOptions, x: Array, mask: Array | None) -> bool:
         length = math.prod(x.shape[axis] for axis in options.axes)
         return (
-            not isinstance(self.reducer, _LEFT_TO_XLA)
+            self.reducer.kernel is not None
+            and not isinstance(self.reducer, _LEFT_TO_XLA)
             and (mask is None or self.reducer.neutral is not None)
             and (jax.export.is_symbolic_dim(length) or length < 2**31)  # kernels count in int32
         )

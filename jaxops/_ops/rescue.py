@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._ops.floats import with_derivatives_of
 from jaxops._ops.lines import Lines
 from jaxops._ops.numbers import NumberType, Plain, Wide
 
@@ -52,7 +53,7 @@ def plain_or_wide(
     """
     quick = rule(Plain)
     if _is_small(factors.size):
-        return _with_derivatives_of(quick, rule(Wide))
+        return with_derivatives_of(quick, rule(Wide))
 
     def is_moderate(x: Array) -> Array:
         return (jnp.abs(x) <= _MODERATE) & (jnp.abs(x) >= 1 / _MODERATE)
@@ -65,12 +66,4 @@ def plain_or_wide(
         is_steady &= (is_moderate(term * _MODERATE) | is_moderate(term) | (term == 0)).all()
     is_sound = _everywhere(shrinks | is_steady)
     chosen = lax.cond(is_sound, lambda: lax.stop_gradient(quick), lambda: rule(Wide))
-    return _with_derivatives_of(quick, chosen)
-
-
-@jax.custom_jvp
-def _with_derivatives_of(model: Any, values: Any) -> Any:
-    return values
-
-
-_with_derivatives_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+    return with_derivatives_of(quick, chosen)

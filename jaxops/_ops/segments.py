@@ -82,7 +82,7 @@ class SegmentOp(Op[SegmentOptions]):
         return options.reducer.tangent(*grouped(options, ids, data, tangents[0]))
 
     def has_kernel(self, options: SegmentOptions, *operands: Any) -> bool:
-        return True
+        return self.reducer.kernel is not None
 
     def native_forward(
         self, options: SegmentOptions, data: Array, ids: Array, fill: Array | None

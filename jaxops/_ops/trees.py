@@ -40,12 +40,12 @@ class GlobalNorm(Op[None]):
 
     def forward(self, options: None, leaves: list[Array]) -> Results:
         scale, root = scaled_norm(_parts(leaves))
-        return (scale * root).astype(promoted_dtype(*leaves)), scale
+        return (scale * root).astype(promoted_dtype(*leaves)), scale, root
 
     def backward(
         self, options: None, grad: Array, saved: Sequence[Array], leaves: list[Array]
     ) -> Gradients:
-        scaled, root = directions(_parts(leaves), saved[0])
+        scaled, root = directions(_parts(leaves), *saved)
         return [[x * reciprocal_or_zero(root) * grad.astype(x.dtype) for x in scaled]]
 
     def output_spec(self, options: None, leaves: list[Spec]) -> Spec:

@@ -17,7 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # The vectors are written out, so -O3 would only lengthen the build.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # The kernels read the floating-point status flags, which Clang ignores by default.
-add_compile_options(-Wall -Wno-psabi -fno-math-errno -ftrapping-math)
+add_compile_options(-Wall -Wno-psabi -ffp-contract=fast -fno-math-errno -ftrapping-math)
 if(JAXOPS_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_compile_definitions(JAXOPS_SANITIZE)
@@ -36,9 +36,12 @@ function(add_kernels name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxops)
 endfunction()
 
-add_kernels(baseline)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" IS_X86_64)
 if(IS_X86_64)
   add_kernels(avx2 -mavx2 -mfma)
+  # Few x86-64 processors lack AVX2, so this one is built for a short install.
+  add_kernels(baseline -O1)
+else()
+  add_kernels(baseline)
 endif()

@@ -19,6 +19,9 @@ struct Panel {
   std::array<T*, kMostOutputs> outputs;
   int n_inputs, n_outputs;
   int64_t stride;
+  uintptr_t policy;  // for stores
+  // For each input, how many bytes from an element lies the one to prefetch while working on it.
+  std::array<int64_t, kMostInputs> upcoming;
 
   Panel moved_by(int64_t offset) const {
     Panel moved = *this;
@@ -66,17 +69,30 @@ class Bundle {
 
   // A panel that starts at step `begin`, in which the first `n_inputs` inputs can be read.
   Panel<T> read(int64_t begin, int64_t end, int n_inputs) {
-    if (!is_packed_) return arrays_.moved_by(starts_[0] + begin * arrays_.stride);
+    if (!is_packed_) {
+      Panel<T> panel = arrays_.moved_by(starts_[0] + begin * arrays_.stride);
+      panel.upcoming.fill(ceil_div(kPrefetchBytes, width_ * sizeof(T)) * arrays_.stride *
+                          sizeof(T));
+      return panel;
+    }
     Panel<T> panel = arrays_;
     for (int i = 0; i < panel.n_inputs; ++i) panel.inputs[i] = tile(i);
     for (int i = 0; i < panel.n_outputs; ++i) panel.outputs[i] = tile(panel.n_inputs + i);
     for (int i = 0; i < n_inputs; ++i) {
-      copy<true>(arrays_.inputs[i] + lowest(begin, end), tile(i), end - begin);
+      const T* source = arrays_.inputs[i] + lowest(begin, end);
+      copy<true>(source, tile(i), end - begin);
+      // If one tile holds these sequences whole, the next bundle's come right after them.
+      const int64_t next = (starts_[0] + width_ * (starts_[1] - starts_[0])) * sizeof(T);
+      panel.upcoming[i] =
+          steps_ > kPackedSteps ? 0 : address_of(source) + next - address_of(tile(i));
     }
+    panel.policy = kNeverStream;
     // A tile is in the order of memory, so a reversed scan starts at its end.
     panel.stride = arrays_.stride < 0 ? -kPackedLanes : kPackedLanes;
     return panel.moved_by(arrays_.stride < 0 ? (end - begin - 1) * kPackedLanes : 0);
   }
+
+  bool is_packed() const { return is_packed_; }
 
   // Puts the outputs of the panel that was last read where they belong.
   void write(int64_t begin, int64_t end) {
@@ -94,30 +110,48 @@ class Bundle {
     return (arrays_.stride < 0 ? end - 1 : begin) * arrays_.stride;
   }
 
+  static void load_square(const T* square, Lanes<T, kLanes>* values) {
+    unroll<kLanes>([&](auto i) { values[i] = Lanes<T, kLanes>::load(square + i * kPackedLanes); });
+    transpose(values);
+  }
+
   template <bool kToTile, class Array>
   JAXOPS_LOOP void copy(Array* array, T* tile, int64_t steps) const {
     using X = Lanes<T, kLanes>;
     const int64_t stride = std::abs(arrays_.stride);
+    const uintptr_t policy = arrays_.policy;
     for (int first = 0; first < width_; first += kLanes) {
       Array* rows[kLanes];
       unroll<kLanes>([&](auto i) { rows[i] = array + starts_[first + i]; });
       if (stride == 1 && steps >= kLanes) {
-        const Columns<kLanes> squares{steps};
-        for (int64_t v = 0; v < squares.vectors(); ++v) {
-          const int64_t t = squares.offset(v);
+        int64_t done = 0;
+        if constexpr (!kToTile) {
+          // Stores that go past the caches must fill one line before they start on another.
+          constexpr int kSquares = 64 / sizeof(X);
+          for (; policy != kNeverStream && done + kSquares * kLanes <= steps;
+               done += kSquares * kLanes) {
+            X values[kSquares][kLanes];
+            unroll<kSquares>([&](auto s) {
+              load_square(tile + (done + s * kLanes) * kPackedLanes + first, values[s]);
+            });
+            unroll<kLanes>([&](auto i) {
+              unroll<kSquares>(
+                  [&](auto s) { values[s][i].store(rows[i] + done + s * kLanes, policy); });
+            });
+          }
+        }
+        for (; done < steps; done += kLanes) {
+          const int64_t t = std::min(done, steps - kLanes);
           T* square = tile + t * kPackedLanes + first;
           X values[kLanes];
-          unroll<kLanes>([&](auto i) {
-            values[i] = X::load(kToTile ? rows[i] + t : square + i * kPackedLanes);
-          });
-          transpose(values);
-          unroll<kLanes>([&](auto i) {
-            if constexpr (kToTile) {
-              values[i].store(square + i * kPackedLanes);
-            } else {
-              values[i].store(rows[i] + t);
-            }
-          });
+          if constexpr (kToTile) {
+            unroll<kLanes>([&](auto i) { values[i] = X::load(rows[i] + t); });
+            transpose(values);
+            unroll<kLanes>([&](auto i) { values[i].store(square + i * kPackedLanes); });
+          } else {
+            load_square(square, values);
+            unroll<kLanes>([&](auto i) { values[i].store(rows[i] + t); });
+          }
         }
         continue;
       }

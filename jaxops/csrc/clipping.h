@@ -14,7 +14,7 @@ struct Verdict {
     const Number norm = sqrt(squares);
     divisor = settings.option ? std::max(settings.length, 1.0) : 1;
     // Compared once rounded, as a caller would see it.
-    const X measure = M::down(norm / divisor);
+    const X measure = M::down(settings.option ? norm / divisor : norm);
     const X zero_if_finite = M::down(squares * 0.0);
     const auto faulty = (is_nan(zero_if_finite) & (bound != kInfinity<T>)) | ~(bound >= 0);
     fault = zero_unless(faulty, X(kNaN<T>));
@@ -22,10 +22,13 @@ struct Verdict {
     is_clipped = (measure > bound) | ((bound == 0) & (M::down(norm * inverse_norm) != 0));
     // bound / norm may underflow where its product with an element does not, so split it.
     const Number ratio = M::up(bound) * divisor * inverse_norm;
-    const X half = scale_of(M::down(sqrt(ratio)));
-    const X rest = M::down(ratio / M::up(half));
-    first = select(is_clipped, min(half, rest), X(1)) + fault;
-    second = select(is_clipped, max(half, rest), X(1));
+    constexpr T kSmallest = std::numeric_limits<T>::min();
+    const X whole = M::down(ratio);
+    const auto is_split = is_clipped & (whole < kSmallest);
+    first =
+        select(is_clipped, M::down(ratio * M::up(select(is_split, 1 / kSmallest, X(1)))), X(1)) +
+        fault;
+    second = select(is_split, kSmallest, X(1));
   }
 
   double divisor;

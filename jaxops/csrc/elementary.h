@@ -15,12 +15,6 @@ constexpr T kRounder = T{1.5} * (Bits<T>{1} << kMantissaBits<T>);
 
 constexpr double kLn2 = 0.693147180559945309417;
 
-// 2 to the power of `rounded - kRounder`, which must be the exponent of a normal number.
-template <class T, int N>
-JAXOPS_INLINE Lanes<T, N> power_of_rounded(const Lanes<T, N>& rounded) {
-  return reinterpret<T>((bits_of(rounded) + kExponentBias<T>) << kMantissaBits<T>);
-}
-
 // The unbiased exponent of a number whose sign bit is clear.
 template <class T, int N>
 JAXOPS_INLINE Lanes<T, N> exponent_field(const Lanes<Bits<T>, N>& bits) {
@@ -28,24 +22,43 @@ JAXOPS_INLINE Lanes<T, N> exponent_field(const Lanes<Bits<T>, N>& bits) {
   return reinterpret<T>((bits >> kMantissaBits<T>) | rounder) - (kRounder<T> + kExponentBias<T>);
 }
 
+// The sum of `coefficient(kFirst + i) * x^i` for i below kCount. Halving it, as Estrin does, gives
+// a far shorter chain of dependent steps than Horner's rule, and that chain is what limits speed.
+template <int kCount, int kFirst = 0, class X, class F>
+JAXOPS_INLINE X polynomial(const X& x, F coefficient) {
+  if constexpr (kCount == 1) {
+    return coefficient(std::integral_constant<int, kFirst>());
+  } else {
+    constexpr int kLow = kCount > 8 ? 8 : kCount > 4 ? 4 : kCount > 2 ? 2 : 1;
+    X power = x;
+    unroll<kLow == 8 ? 3 : kLow / 2>([&](auto) { power = power * power; });
+    return polynomial<kCount - kLow, kFirst + kLow>(x, coefficient) * power +
+           polynomial<kLow, kFirst>(x, coefficient);
+  }
+}
+
 constexpr double inverse_factorial(int n) { return n ? inverse_factorial(n - 1) / n : 1; }
+// Minimises the largest relative error of exp, 1e-7, within half of ln 2 from zero.
+constexpr double kExpFit[] = {1,           0.999999707,  0.499991492,
+                              0.166676366, 0.0418979763, 0.00829030612};
+
+template <class T, int kPower>
+constexpr T kExpCoefficient = sizeof(T) == 4 ? kExpFit[kPower] : inverse_factorial(kPower);
 
 // exp(x) for x <= 0 or NaN. What would be subnormal is zero.
 template <class T, int N>
 JAXOPS_INLINE Lanes<T, N> exp_of_gap(const Lanes<T, N>& x) {
   using X = Lanes<T, N>;
-  constexpr int kDegree = sizeof(T) == 4 ? 6 : 13;
   constexpr T kLn2High = 0.693145751953125;  // few bits, so that its multiples are exact
   constexpr T kLn2Low = 1.42860682030941723212e-6;
-  const X rounded = x * T(1 / kLn2) + kRounder<T>;
-  const X n = rounded - kRounder<T>;
-  const X r = x - n * kLn2High - n * kLn2Low;
-  X series = T(inverse_factorial(kDegree));
-  unroll<kDegree>([&](auto i) {
-    constexpr T kCoefficient = inverse_factorial(kDegree - 1 - i);
-    series = series * r + kCoefficient;
-  });
-  return zero_unless(~(x < T((1 - kExponentBias<T>)*kLn2)), series * power_of_rounded(rounded));
+  // Clamped there, the exponent's field is all zeros, and so is the result. NaN passes `max`.
+  const X clamped = max(T(-kExponentBias<T> * kLn2), x);
+  const X biased = clamped * T(1 / kLn2) + (kRounder<T> + kExponentBias<T>);
+  const X n = biased - (kRounder<T> + kExponentBias<T>);
+  const X r = clamped - n * kLn2High - n * kLn2Low;
+  const X series =
+      polynomial<sizeof(T) == 4 ? 6 : 14>(r, [](auto i) { return kExpCoefficient<T, i>; });
+  return series * reinterpret<T>(bits_of(biased) << kMantissaBits<T>);
 }
 
 // log(1 + x) for finite x >= 0, or NaN.
@@ -59,10 +72,8 @@ JAXOPS_INLINE Lanes<T, N> log1p(const Lanes<T, N>& x) {
   const X k = exponent_field<T>(bits);
   const X mantissa = reinterpret<T>((bits & ((Bits<T>{1} << kMantissaBits<T>)-1)) + root_half);
   const X f = select(x >= T(0.4), mantissa - 1, x);
-  const X s = f / (f + 2), square = s * s;
-  X series = T(2) / (2 * kTerms - 1);
-  unroll<kTerms - 1>([&](auto i) { series = series * square + T(2) / (2 * (kTerms - i) - 3); });
-  return k * T(kLn2) + s * series;
+  const X s = f / (f + 2);
+  return k * T(kLn2) + s * polynomial<kTerms>(s * s, [](int i) { return T(2) / (2 * i + 1); });
 }
 
 }  // namespace jaxops

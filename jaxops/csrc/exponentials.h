@@ -35,6 +35,16 @@ struct ShiftedSum {
     peak = max(x, peak);
     return {decay, select(leads, 1, share)};
   }
+  // As `add`, and quicker in a long run, where few elements are new peaks.
+  void add_often_lower(const X& x) {
+    if constexpr (sizeof(X) == kVectorBytes && !M::kIsDouble) {
+      if (!any(x >= peak)) {
+        rest = rest + convert<double>(exp_of_gap(x - peak));
+        return;
+      }
+    }
+    add(x);
+  }
   void merge(const ShiftedSum& other) {
     const D share = convert<double>(exp_of_gap(negative_abs(gap_below(other.peak, peak))));
     const auto leads = convert<double>(other.peak) > convert<double>(peak);
@@ -50,9 +60,15 @@ template <class M>
 struct LogSumExp : Rule<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 3;
+  static constexpr bool kIsCostly = true;
   using State = ShiftedSum<M>;
   State start() const { return State::empty(); }
-  void add(State& state, const X* x) const { state.add(x[0]); }
+  void add(State& state, const X* x) const {
+    if (this->settings.length > 500)
+      state.add_often_lower(x[0]);
+    else
+      state.add(x[0]);
+  }
   void merge(State& state, const State& other) const { state.merge(other); }
   Nothing finish(const State& state, const X*, X* results) const {
     results[0] = state.value();
@@ -74,7 +90,8 @@ struct LogSumExpBp : Rule<M> {
     return {max(ShiftedSum<M>::kLowest, given[2]), given[0] / (given[3] + 1)};
   }
   X map(const Slope& slope, const X* x) const {
-    return exp_of_gap(gap_below(x[0], slope.peak)) * slope.factor;
+    // `min` takes the NaN of inf - inf to zero. A NaN in the data is in the factor too.
+    return exp_of_gap(min(x[0] - slope.peak, 0)) * slope.factor;
   }
 };
 
@@ -107,6 +124,7 @@ struct LogSoftmax : LogSumExp<M> {
   static constexpr T kDropped = -kInfinity<T>;
   struct Slope {
     X peak, log_of_sum;
+    auto fields() { return std::tie(peak, log_of_sum); }
   };
   Slope finish(const ShiftedSum<M>& state, const X*, X*) const {
     return {state.peak, zero_unless(~state.is_empty(), state.log_of_sum())};
@@ -128,6 +146,7 @@ struct LogSoftmaxBp : Rule<M> {
   struct Slope {
     X grads;
     Count has_weight;
+    auto fields() { return std::tie(grads, has_weight); }
   };
   State start() const { return {0, 0}; }
   void add(State& state, const X* x) const {

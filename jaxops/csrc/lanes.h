@@ -10,13 +10,17 @@
 #include <type_traits>
 #include <utility>
 
-// Sanitized builds inline little, or they would take many times as long.
-#ifdef JAXOPS_SANITIZE
-#define JAXOPS_INLINE inline
-#define JAXOPS_LOOP __attribute__((noinline))
+// A JAXOPS_LOOP has all that it calls inlined. GCC's `flatten` does that alone, and stops short at
+// an `always_inline`; Clang's reaches one call deep. Sanitized builds would take too long with it.
+#if defined(JAXOPS_SANITIZE)
+#define JAXOPS_LOOP
 #else
-#define JAXOPS_INLINE inline __attribute__((always_inline))
 #define JAXOPS_LOOP __attribute__((noinline, flatten))
+#endif
+#if defined(__clang__) && !defined(JAXOPS_SANITIZE)
+#define JAXOPS_INLINE inline __attribute__((always_inline))
+#else
+#define JAXOPS_INLINE inline
 #endif
 
 namespace jaxops {
@@ -93,6 +97,19 @@ struct Lanes {
     std::memcpy(to, &r[0], sizeof(Register));
     if constexpr (kRegisters == 2) std::memcpy(to + kWidth, &r[1], sizeof(Register));
   }
+  // As `store`, but past the caches if `to` has none of the bits of `unless`.
+  JAXOPS_INLINE void store(T* to, [[maybe_unused]] uintptr_t unless) const {
+#if defined(__x86_64__) && !defined(JAXOPS_SANITIZE)
+    if constexpr (N > 1) {
+      if (!(reinterpret_cast<uintptr_t>(to) & unless)) {
+        stream(to, r[0]);
+        if constexpr (kRegisters == 2) stream(to + kWidth, r[1]);
+        return;
+      }
+    }
+#endif
+    store(to);
+  }
   JAXOPS_INLINE T operator[](int lane) const {
     T value;
     std::memcpy(&value, reinterpret_cast<const char*>(r) + lane * sizeof(T), sizeof(T));
@@ -148,6 +165,13 @@ struct Lanes {
     Register value;
     std::memcpy(&value, from, sizeof value);
     return value;
+  }
+  static JAXOPS_INLINE void stream(T* to, Register value) {
+#ifdef __AVX2__
+    asm("vmovntps %1, %0" : "=m"(*reinterpret_cast<Register*>(to)) : "x"(value));
+#else
+    asm("movntps %1, %0" : "=m"(*reinterpret_cast<Register*>(to)) : "x"(value));
+#endif
   }
   template <class Compared>
   static JAXOPS_INLINE auto as_mask(Compared compared) {
@@ -217,6 +241,15 @@ JAXOPS_INLINE Lanes<T, N> select(const Like<Bits<T>, N>& mask, const Like<T, N>&
 template <class T, int N>
 JAXOPS_INLINE Lanes<T, N> zero_unless(const Like<Bits<T>, N>& mask, const Lanes<T, N>& a) {
   return reinterpret<T>(mask & bits_of(a));
+}
+
+JAXOPS_INLINE bool any(const Lanes<uint32_t, kLanes>& mask) {
+#ifdef __AVX2__
+  return __builtin_ia32_movmskps256(reinterpret<float>(mask).r[0]);
+#else
+  const auto halves = bit_cast<RegisterOf<uint64_t, 2>::type>(mask.r[0]);
+  return halves[0] | halves[1];
+#endif
 }
 
 template <class T>
@@ -336,6 +369,29 @@ JAXOPS_INLINE void set_lane(To& to, int lane, From from) {
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+JAXOPS_INLINE uintptr_t address_of(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer);
+}
+
+// The processor's own prefetcher stops at the end of each page.
+constexpr int kPrefetchBytes = 2048;
+
+// Asks for the line `bytes` away from `pointer`, which need not exist.
+JAXOPS_INLINE void prefetch_near(const void* pointer, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address_of(pointer) + bytes));
+  asm volatile("");  // or GCC takes the callers to have no effect, and drops them
+}
+
+constexpr uintptr_t kNeverStream = ~uintptr_t{0};
+
+// What `store` takes for an output of `elements` in rows of `width`. An ordinary store first reads
+// its cache line, and evicts another. That is a waste if the output is too large to stay cached.
+template <class T>
+uintptr_t store_policy(int64_t elements, int64_t width) {
+  const bool streams = elements * sizeof(T) >= (8 << 20) && width * sizeof(T) % 64 == 0;
+  return streams ? kVectorBytes - 1 : kNeverStream;
+}
 
 // A row of `width >= N` columns as whole vectors. The last one overlaps the one before, and
 // computes the same values for the columns that they share, so no access needs a mask.

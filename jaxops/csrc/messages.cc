@@ -64,6 +64,10 @@ struct Messages {
       return std::array<X, 1>{X::load(row + offset) * weight};
     };
   }
+  void prefetch_ids(int64_t edge) const {
+    prefetch_near(sources.ids + edge, 0);
+    if (weights) prefetch_near(weights + edge, 0);
+  }
   void prefetch(int64_t problem, int64_t edge) const {
     jaxops::prefetch(source_row(problem, edge), sources.width);
   }
@@ -88,8 +92,13 @@ struct Replies {
     return [of = gradient(problem, edge), weight = messages.weight(edge)](
                int64_t v, int64_t offset) { return std::array<X, 1>{of(v, offset) * weight}; };
   }
+  void prefetch_ids(int64_t edge) const {
+    prefetch_near(targets.ids + edge, 0);
+    messages.prefetch_ids(edge);
+  }
   void prefetch(int64_t problem, int64_t edge) const {
     jaxops::prefetch(slopes_of(problem, edge), vectors);
+    if constexpr (R::kElements > 0) messages.prefetch(problem, edge);
   }
 
   R rule;
@@ -143,7 +152,7 @@ JAXOPS_LOOP void dot_with_sources(const Replies<R> replies, int64_t problem, int
   for (int64_t edge = begin; edge < end; ++edge) {
     if (N > 1 && edge + kRowsAhead < end && replies.targets.ids[edge + kRowsAhead] >= 0) {
       replies.prefetch(problem, edge + kRowsAhead);
-      replies.messages.prefetch(problem, edge + kRowsAhead);
+      if constexpr (R::kElements == 0) replies.messages.prefetch(problem, edge + kRowsAhead);
     }
     X sum = 0;
     if (replies.targets.ids[edge] >= 0) {

@@ -16,6 +16,7 @@ struct Monoid {
   static constexpr int kInputs = 1;          // of the forward pass
   static constexpr int kBackwardInputs = 2;  // those, then the gradient
   static constexpr int kGradients = 1;
+  static constexpr bool kCarryNeedsLinks = false;  // the gradients always do
   static constexpr bool kIsGiven = false;  // whether each sequence has an input for start and seed
   static constexpr typename M::T kIdentity = 0;
   using Number = typename M::Number;
@@ -79,6 +80,7 @@ struct RunningLogSumExp : Monoid<M> {
   JAXOPS_USING_MATH;
   static constexpr int kHazards = kNoHazards;
   static constexpr T kIdentity = -kInfinity<T>;
+  static constexpr bool kCarryNeedsLinks = true;
   using State = ShiftedSum<M>;
   using Summary = RunningLogSumExp;
   struct Link {

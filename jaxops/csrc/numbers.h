@@ -33,7 +33,8 @@ struct Wide {
   }
 
   static D power_of_two(const D& exponent) {
-    return power_of_rounded(min(1023, max(-1022, exponent)) + kRounder<double>);
+    const D biased = min(1023, max(-1022, exponent)) + (kRounder<double> + kExponentBias<double>);
+    return reinterpret<double>(bits_of(biased) << kMantissaBits<double>);
   }
   D value() const {
     const D first = min(1000, max(-1000, exponent));

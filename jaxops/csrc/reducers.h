@@ -85,6 +85,7 @@ template <class M, bool kOfMagnitude>
 struct Extreme : Rule<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 2;
+  static constexpr bool kIsCostly = true;
   struct State {
     X peak;
     Count ties;
@@ -108,7 +109,7 @@ struct Extreme : Rule<M> {
   }
 };
 template <class M>
-using Max = Extreme<M, false>;
+struct Max : Extreme<M, false> {};
 template <class M>
 using NormMax = Extreme<M, true>;
 
@@ -132,7 +133,7 @@ struct ExtremeBp : Rule<M> {
   }
 };
 template <class M>
-using MaxBp = ExtremeBp<M, false>;
+struct MaxBp : ExtremeBp<M, false> {};
 template <class M>
 using NormMaxBp = ExtremeBp<M, true>;
 

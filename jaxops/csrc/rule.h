@@ -33,6 +33,7 @@ struct Rule {
   // Doubles have room for the sums and squares of float32 data, but not for those of float64.
   static constexpr int kIfDouble = M::kIsDouble ? kRangeHazards : kNoHazards;
   static constexpr typename M::T kDropped = 0;  // the output of an element in no group
+  static constexpr bool kIsCostly = false;      // whether `add` is worth gathering states for
   using State = Nothing;
   using Slope = Nothing;
 
@@ -57,9 +58,13 @@ constexpr bool kMaps = !std::is_same_v<typename R::Slope, Nothing>;
 
 template <class T, int N, size_t kCount>
 JAXOPS_INLINE std::array<Lanes<T, N>, kCount> load_each(const std::array<const T*, kCount>& arrays,
-                                                        int64_t at) {
+                                                        int64_t at,
+                                                        int64_t upcoming = kPrefetchBytes) {
   std::array<Lanes<T, N>, kCount> values;
-  unroll<kCount>([&](auto i) { values[i] = Lanes<T, N>::load(arrays[i] + at); });
+  unroll<kCount>([&](auto i) {
+    values[i] = Lanes<T, N>::load(arrays[i] + at);
+    if (N > 1) prefetch_near(arrays[i] + at, upcoming);
+  });
   return values;
 }
 
@@ -84,7 +89,9 @@ struct BoundRule {
       results[i] = call.results.at(kMaps<R> + i).template as<T>({n_groups});
   }
 
-  auto load(int64_t at) const { return load_each<T, R::Math::N>(elements, at); }
+  auto load(int64_t at, int64_t upcoming = kPrefetchBytes) const {
+    return load_each<T, R::Math::N>(elements, at, upcoming);
+  }
 
   // Finishes the groups from `at` on, of which only the first `count` need exist.
   JAXOPS_LOOP typename R::Slope finish(const typename R::State& state, int64_t at,

@@ -23,6 +23,7 @@ struct ScanProblem {
     arrays.n_inputs = kBackward ? R::kBackwardInputs : R::kInputs;
     arrays.n_outputs = kBackward ? R::kGradients : 1;
     arrays.stride = options.reverse ? -view.inner : view.inner;
+    arrays.policy = store_policy<T>(view.elements(), view.inner == 1 ? view.length : view.inner);
     for (int i = 0; i < arrays.n_inputs; ++i)
       arrays.inputs[i] = call.inputs.at(i).template as<T>({view.elements()});
     for (int i = 0; i < arrays.n_outputs; ++i)

@@ -2,11 +2,13 @@
 //
 // The rows come from a source, whose `row(problem, i)` gives a function from a vector's index and
 // offset to the rule's elements there, and whose `prefetch(problem, i)` asks for them early.
+// Earlier still, `prefetch_ids(i)` asks for whatever says where they are.
 #pragma once
 
 #include "dispatch.h"
 #include "grouping.h"
 #include "rule.h"
+#include "single_column.h"
 
 namespace jaxops {
 
@@ -16,20 +18,21 @@ constexpr int kRowsAhead = 8;  // how early a row that is read out of order is p
 template <class T>
 JAXOPS_INLINE void prefetch(const T* items, int64_t count) {
   const int64_t bytes = std::min<int64_t>(count * sizeof(T), 1024);
-  const char* start = reinterpret_cast<const char*>(items);
-  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at);
+  for (int64_t at = 0; at < bytes; at += 64) prefetch_near(items, at);
 }
 
 template <class R>
 struct StoredRows {
   std::array<const typename R::T*, R::kElements> arrays;
   int64_t width;
+  int64_t upcoming = kPrefetchBytes;  // 0 if the rows are read out of order
 
   auto row(int64_t, int64_t i) const {
     return [this, start = i * width](int64_t, int64_t offset) {
-      return load_each<typename R::T, R::Math::N>(arrays, start + offset);
+      return load_each<typename R::T, R::Math::N>(arrays, start + offset, upcoming);
     };
   }
+  void prefetch_ids(int64_t) const {}
   void prefetch(int64_t, int64_t i) const {
     for (const auto* array : arrays) jaxops::prefetch(array + i * width, width);
   }
@@ -49,13 +52,15 @@ class SegmentRunner {
         bound_(bound),
         grouping_(grouping),
         source_(source),
-        vectors_(Columns<N>{grouping.width}.vectors()) {}
+        vectors_(Columns<N>{grouping.width}.vectors()),
+        policy_(store_policy<typename R::T>(grouping.all_rows() * grouping.width,
+                                            N == 1 ? 16 : grouping.width)) {}
 
   void run() {
     if constexpr (kFolds<R> && N > 1) {
       // Beyond a core's own cache, reading rows out of order beats updating states out of order.
-      const int64_t table_bytes = grouping_.segments * vectors_ * int64_t{sizeof(State)};
-      if (table_bytes > kCacheBytes && grouping_.width >= 16) return run_sorted();
+      // Stored rows stream so much faster that they are sorted only if one thread would take all.
+      if (!fits_cache<State>() && (!kRowsAreStored || count_parts() == 1)) return run_sorted();
     }
     const Scratch<Slope> slopes = this->slopes();
     if constexpr (kMaps<R>) {
@@ -91,42 +96,78 @@ class SegmentRunner {
   }
 
  private:
-  static constexpr int64_t kCacheBytes = 1 << 19;
+  static constexpr bool kRowsAreStored = std::is_same_v<Source, StoredRows<R>>;
 
   int64_t table_size() const { return grouping_.segments * vectors_; }
+  template <class Item>
+  bool fits_cache() const {
+    return table_size() * sizeof(Item) <= 1 << 19;
+  }
 
   // Each part of the rows has a table of its own, which must cost far less than they do.
   int64_t count_parts() const {
-    const int64_t most = std::min(grouping_.rows * grouping_.width / kTaskElements,
-                                  grouping_.rows / (16 * grouping_.segments + 1));
+    const int64_t rows_each = grouping_.rows / (grouping_.segments + 1);
+    const int64_t affordable = std::max(rows_each / 32, std::min<int64_t>(rows_each / 8, 2));
+    const int64_t most =
+        std::min({affordable, grouping_.rows * grouping_.width / kTaskElements, int64_t{32}});
     int64_t parts = 1;
-    while (2 * parts <= std::min<int64_t>(most, 32)) parts *= 2;
+    while (2 * parts <= most) parts *= 2;
     return parts;
   }
 
-  // Calls `visit(columns)`, with a width that the compiler knows in the commonest narrow case.
-  template <class F>
-  void with_columns(F visit) const {
-    if (N == 1 && grouping_.width == 1) return visit(Columns<N>{1});
-    visit(Columns<N>{grouping_.width});
+  // Calls `visit(row, columns, items)` with each row's part of `table`, or null if it is dropped.
+  // In a single column, `at_once(row)` is first offered each kLanes rows.
+  template <class Item, class AtOnce, class Visit>
+  void for_each_row(int64_t begin, int64_t end, Item* table, AtOnce at_once, Visit visit) const {
+    const Grouping grouping = grouping_;
+    const bool prefetches = N > 1 && !fits_cache<Item>();
+    const auto one_by_one = [&](Columns<N> columns, int64_t first, int64_t last) {
+      for (int64_t i = first; i < last; ++i) {
+        if (prefetches && i + kRowsAhead < end && grouping.keeps(grouping.ids[i + kRowsAhead])) {
+          prefetch(table + grouping.ids[i + kRowsAhead] * columns.vectors(), columns.vectors());
+        }
+        const int32_t id = grouping.ids[i];
+        visit(i, columns, grouping.keeps(id) ? table + id * columns.vectors() : nullptr);
+      }
+    };
+    if (N > 1 || grouping.width > 1) return one_by_one({grouping.width}, begin, end);
+    const bool is_large = table_size() * sizeof(Item) > 1 << 16;
+    for (int64_t i = begin; i < end; i += kLanes) {
+      prefetch_near(grouping.ids + i, kPrefetchBytes);
+      if (is_large && i + 8 * kLanes <= end) {
+        unroll<kLanes>([&](auto lane) {
+          prefetch_near(table, grouping.ids[i + 4 * kLanes + lane] * int64_t{sizeof(Item)});
+        });
+      }
+      if (i + kLanes > end || !at_once(i)) one_by_one({1}, i, std::min(end, i + kLanes));
+    }
+  }
+
+  template <bool kWanted>
+  auto single_column() const {
+    if constexpr (kWanted && N == 1 && kRowsAreStored && !R::Math::kCareful) {
+      return SingleColumn<R>(bound_, grouping_);
+    } else {
+      return NoSingleColumn();
+    }
   }
 
   JAXOPS_LOOP void fold_rows(int64_t problem, int64_t begin, int64_t end, State* table) const {
     const R rule = bound_.rule;
-    const Grouping grouping = grouping_;
     const Source source = source_;
+    const auto column = single_column<R::kIsCostly>();
     std::fill_n(table, table_size(), rule.start());
-    with_columns([&](Columns<N> columns) {
-      for (int64_t i = begin; i < end; ++i) {
-        const int32_t id = grouping.ids[i];
-        if (!grouping.keeps(id)) continue;
-        const auto row = source.row(problem, i);
-        State* states = table + id * columns.vectors();
-        for (int64_t v = 0; v < columns.vectors(); ++v) {
-          rule.add(states[v], row(v, columns.offset(v)).data());
-        }
-      }
-    });
+    for_each_row(
+        begin, end, table, [&](int64_t i) { return column.fold(i, table); },
+        [&](int64_t i, Columns<N> columns, State* states) {
+          if (states) fold_row(rule, columns, states, source.row(problem, i));
+        });
+  }
+
+  template <class Row>
+  static void fold_row(const R& rule, Columns<N> columns, State* states, const Row& row) {
+    for (int64_t v = 0; v < columns.vectors(); ++v)
+      rule.add(states[v], row(v, columns.offset(v)).data());
   }
 
   void finish_segments(int64_t first, int64_t last, int64_t parts, State* tables,
@@ -149,33 +190,28 @@ class SegmentRunner {
     }
   }
 
-  JAXOPS_LOOP void map_rows(int64_t problem, int64_t begin, int64_t end, const Slope* table) const {
+  JAXOPS_LOOP void map_rows(int64_t problem, int64_t begin, int64_t end, Slope* table) const {
     const R rule = bound_.rule;
-    const Grouping grouping = grouping_;
     const Source source = source_;
+    const auto column = single_column<true>();
     typename R::T* const output = bound_.output;
-    const bool prefetches = N > 1 && table_size() * int64_t{sizeof(Slope)} > kCacheBytes;
-    with_columns([&](Columns<N> columns) {
-      for (int64_t i = begin; i < end; ++i) {
-        if (prefetches && i + kRowsAhead < end && grouping.keeps(grouping.ids[i + kRowsAhead])) {
-          prefetch(table + grouping.ids[i + kRowsAhead] * columns.vectors(), columns.vectors());
-        }
-        const int32_t id = grouping.ids[i];
-        if (grouping.keeps(id)) {
-          map_row(rule, columns, table + id * columns.vectors(), source.row(problem, i),
-                  output + i * columns.width);
-        } else {
+    const uintptr_t policy = policy_;
+    for_each_row(
+        begin, end, table, [&](int64_t i) { return column.map(i, table, policy); },
+        [&](int64_t i, Columns<N> columns, const Slope* slopes) {
+          if (slopes)
+            return map_row(rule, columns, slopes, source.row(problem, i),
+                           output + i * columns.width, policy);
           std::fill_n(output + i * columns.width, columns.width, R::kDropped);
-        }
-      }
-    });
+        });
   }
 
   template <class Row>
   static void map_row(const R& rule, Columns<N> columns, const Slope* slopes, const Row& row,
-                      typename R::T* output) {
+                      typename R::T* output, uintptr_t policy) {
     for (int64_t v = 0; v < columns.vectors(); ++v) {
-      rule.map(slopes[v], row(v, columns.offset(v)).data()).store(output + columns.offset(v));
+      rule.map(slopes[v], row(v, columns.offset(v)).data())
+          .store(output + columns.offset(v), policy);
     }
   }
 
@@ -195,19 +231,16 @@ class SegmentRunner {
   JAXOPS_LOOP void run_segment(int64_t problem, int64_t segment, Members members, State* states,
                                Slope* slopes) const {
     const R rule = bound_.rule;
-    const Source source = source_;
+    Source source = source_;
+    if constexpr (kRowsAreStored) source.upcoming = 0;
     const Columns<N> columns{grouping_.width};
     std::fill_n(states, columns.vectors(), rule.start());
     for (const uint32_t* i = members.begin; i < members.end; ++i) {
-      if (members.limit - i > kRowsAhead) {
-        const int64_t ahead = members.base + i[kRowsAhead];
-        source.prefetch(problem, ahead);
-        if constexpr (kMaps<R>) prefetch(bound_.output + ahead * columns.width, columns.width);
+      if (members.limit - i > 4 * kRowsAhead) {
+        source.prefetch_ids(members.base + i[4 * kRowsAhead]);
+        source.prefetch(problem, members.base + i[kRowsAhead]);
       }
-      const auto row = source.row(problem, members.base + *i);
-      for (int64_t v = 0; v < columns.vectors(); ++v) {
-        rule.add(states[v], row(v, columns.offset(v)).data());
-      }
+      fold_row(rule, columns, states, source.row(problem, members.base + *i));
     }
     const int64_t start = (problem * grouping_.segments + segment) * columns.width;
     for (int64_t v = 0; v < columns.vectors(); ++v) {
@@ -217,7 +250,7 @@ class SegmentRunner {
       for (const uint32_t* i = members.begin; i < members.end; ++i) {
         const int64_t row = members.base + *i;
         map_row(rule, columns, slopes, source.row(problem, row),
-                bound_.output + row * columns.width);
+                bound_.output + row * columns.width, policy_);
       }
     }
   }
@@ -227,6 +260,7 @@ class SegmentRunner {
   const Grouping grouping_;
   const Source source_;
   const int64_t vectors_;
+  const uintptr_t policy_;
 };
 
 }  // namespace jaxops

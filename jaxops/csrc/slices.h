@@ -52,10 +52,11 @@ class ColumnLayout {
     const BoundRule<R> bound = bound_;
     const auto columns = this->columns(block);
     const int64_t start = view_.start_of(first_slice(block)), stride = view_.inner;
+    const uintptr_t policy = store_policy<typename R::T>(view_.elements(), view_.inner);
     for (int64_t t = begin; t < end; ++t) {
       for (int64_t v = 0; v < columns.vectors(); ++v) {
         const int64_t at = start + t * stride + columns.offset(v);
-        bound.rule.map(slopes[v], bound.load(at).data()).store(bound.output + at);
+        bound.rule.map(slopes[v], bound.load(at).data()).store(bound.output + at, policy);
       }
     }
   }
@@ -83,7 +84,10 @@ class RowLayout {
   using Slope = typename R::Slope;
 
   RowLayout(const BoundRule<R>& bound, const View& view)
-      : bound_(bound), view_(view), slices_(view.slices()) {}
+      : bound_(bound),
+        view_(view),
+        slices_(view.slices()),
+        policy_(store_policy<typename R::T>(view.elements(), view.length)) {}
 
   int64_t blocks() const { return ceil_div(slices_, kLanes); }
   int64_t slices_per_block() const { return std::min<int64_t>(slices_, kLanes); }
@@ -123,11 +127,16 @@ class RowLayout {
     const int slices = count(block);
     if (is_contiguous(end - begin)) {
       const Columns<kLanes> columns{end - begin};
+      const uintptr_t policy = policy_;
+      // A block that was just folded is in cache, so ask for the next.
+      const bool is_cached = kFolds<R> && view_.length <= 2048;
+      const int64_t upcoming =
+          is_cached ? kLanes * view_.length * sizeof(typename R::T) : kPrefetchBytes;
       for (int lane = 0; lane < slices; ++lane) {
         const Slope slope = broadcast_lane<Slope>(*slopes, lane);
         for (int64_t v = 0; v < columns.vectors(); ++v) {
           const int64_t at = starts[lane] + begin + columns.offset(v);
-          bound.rule.map(slope, bound.load(at).data()).store(bound.output + at);
+          bound.rule.map(slope, bound.load(at, upcoming).data()).store(bound.output + at, policy);
         }
       }
       return;
@@ -179,6 +188,7 @@ class RowLayout {
   const BoundRule<R>& bound_;
   const View view_;
   const int64_t slices_;
+  const uintptr_t policy_;
 };
 
 template <class R, class Layout>
@@ -205,16 +215,17 @@ void run_layout(Team& team, const R& rule, const Layout& layout, int64_t length)
 
   const Scratch<State> states(layout.blocks() * pieces * vectors);
   const Scratch<Slope> slopes(layout.blocks() * vectors);
-  const auto for_each_piece = [&](auto visit) {
+  const auto for_each_piece = [&](bool backwards, auto visit) {
     team.run_ranges(layout.blocks() * pieces, cost, [&](int64_t first, int64_t last) {
-      for (int64_t i = first; i < last; ++i) {
+      for (int64_t turn = first; turn < last; ++turn) {
+        const int64_t i = backwards ? layout.blocks() * pieces - 1 - turn : turn;
         const int64_t begin = i % pieces * piece;
         visit(i, i / pieces, begin, std::min(length, begin + piece));
       }
     });
   };
   if constexpr (kFolds<R>) {
-    for_each_piece([&](int64_t i, int64_t block, int64_t begin, int64_t end) {
+    for_each_piece(false, [&](int64_t i, int64_t block, int64_t begin, int64_t end) {
       layout.fold(block, begin, end, &states[i * vectors]);
     });
   }
@@ -230,7 +241,8 @@ void run_layout(Team& team, const R& rule, const Layout& layout, int64_t length)
     }
   });
   if constexpr (kMaps<R>) {
-    for_each_piece([&](int64_t, int64_t block, int64_t begin, int64_t end) {
+    // The pieces that were folded last are the likeliest to be in cache.
+    for_each_piece(true, [&](int64_t, int64_t block, int64_t begin, int64_t end) {
       layout.map(block, begin, end, &slopes[block * vectors]);
     });
   }

@@ -9,7 +9,10 @@ namespace jaxops {
 template <class X, int kCount, class T>
 JAXOPS_INLINE std::array<X, kCount> load_step(const Panel<T>& panel, int64_t at) {
   std::array<X, kCount> values;
-  unroll<kCount>([&](auto i) { values[i] = X::load(panel.inputs[i] + at); });
+  unroll<kCount>([&](auto i) {
+    values[i] = X::load(panel.inputs[i] + at);
+    if (sizeof(X) >= kVectorBytes) prefetch_near(panel.inputs[i] + at, panel.upcoming[i]);
+  });
   return values;
 }
 
@@ -20,7 +23,18 @@ JAXOPS_INLINE void for_each_step(int64_t stride, int64_t width, int64_t steps, S
                                  F step) {
   const Columns<N> columns{width};
   const int64_t vectors = columns.vectors();
-  const int64_t at_once = vectors == 1 ? steps : vectors <= 4 ? 8 : 2;
+  if (N > 1 && vectors > 8) {  // wide enough to read straight through, a row at a time
+    for (int64_t i = 0; i < steps; ++i) {
+      const int64_t t = kBackwards ? steps - 1 - i : i;
+      for (int64_t v = 0; v < vectors; ++v) {
+        State state = states[v];
+        step(state, t * vectors + v, t * stride + columns.offset(v));
+        states[v] = state;
+      }
+    }
+    return;
+  }
+  const int64_t at_once = vectors == 1 ? steps : vectors <= 2 ? 8 : 4;
   for (int64_t done = 0; done < steps; done += at_once) {
     const int64_t last = std::min(steps, done + at_once);
     for (int64_t v = 0; v < vectors; ++v) {
@@ -40,7 +54,8 @@ JAXOPS_LOOP void advance_tile(const Panel<T> panel, int64_t width, int64_t steps
   for_each_step<N, false>(panel.stride, width, steps, states,
                           [&](auto& state, int64_t, int64_t at) {
                             R::advance(state, load_step<Lanes<T, N>, R::kInputs>(panel, at).data());
-                            if constexpr (kWrites) R::value(state).store(panel.outputs[0] + at);
+                            if constexpr (kWrites)
+                              R::value(state).store(panel.outputs[0] + at, panel.policy);
                           });
 }
 
@@ -92,14 +107,20 @@ class BackwardSweep {
     }
     for (int64_t i = tiles - 1; i >= 0; --i) {
       const int64_t begin = i * tile, end = std::min(bundle.steps(), begin + tile);
-      const Panel<T> panel = bundle.read(begin, end, R::kBackwardInputs);
-      link(panel, width, end - begin, checkpoints + i * vectors);
+      Panel<T> panel = bundle.read(begin, end, R::kBackwardInputs);
+      if (!bundle.is_packed() && tiles > 1)
+        panel.upcoming.fill(-tile * panel.stride * int64_t{sizeof(T)});
+      if constexpr (kLinks<Carry>) link(panel, width, end - begin, checkpoints + i * vectors);
+      if (!bundle.is_packed()) panel.upcoming.fill(-bundle.read(0, 0, 0).upcoming[0]);
       retreat(panel, width, end - begin, carries);
       if (std::is_same_v<Carry, Number>) bundle.write(begin, end);
     }
   }
 
  private:
+  template <class Carry>
+  static constexpr bool kLinks = std::is_same_v<Carry, Number> || R::kCarryNeedsLinks;
+
   JAXOPS_LOOP void link(const Panel<T> panel, int64_t width, int64_t steps, State* states) const {
     auto* links = links_.data();
     for_each_step<N, false>(
@@ -118,10 +139,12 @@ class BackwardSweep {
           X gradients[R::kGradients];
           if constexpr (std::is_same_v<Carry, Number>) {
             R::retreat(carry, links[i], inputs.data(), gradients);
-            unroll<R::kGradients>([&](auto k) { gradients[k].store(panel.outputs[k] + at); });
+            unroll<R::kGradients>(
+                [&](auto k) { gradients[k].store(panel.outputs[k] + at, panel.policy); });
           } else {
-            R::retreat(carry.own, links[i], inputs.data(), gradients);
-            carry.gain = R::amplify(R::gain(links[i], inputs.data()), carry.gain);
+            const auto link = kLinks<Carry> ? links[i] : typename R::Link{};
+            R::retreat(carry.own, link, inputs.data(), gradients);
+            carry.gain = R::amplify(R::gain(link, inputs.data()), carry.gain);
           }
         });
   }

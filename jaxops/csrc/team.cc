@@ -23,6 +23,7 @@ class FloatEnvironment {
     _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | kSubnormalInputsAreZero);
   }
   ~FloatEnvironment() { _mm_setcsr(saved_); }
+  static void finish_stores() { _mm_sfence(); }  // those that went past the caches
   static bool raised(int flags) { return _mm_getcsr() & flags; }
 
  private:
@@ -36,6 +37,7 @@ class FloatEnvironment {
 #endif
   }
   ~FloatEnvironment() { std::fesetenv(&saved_); }
+  static void finish_stores() {}
   static bool raised(int flags) { return std::fetestexcept(flags); }
 
  private:
@@ -52,6 +54,7 @@ struct Job {
     const FloatEnvironment environment;
     for (int64_t i; (i = next++) < count;) {
       if (!abandoned) attempt(i);
+      FloatEnvironment::finish_stores();
       if (++finished == count) {
         const std::lock_guard lock(mutex);
         all_finished.notify_one();
