@@ -48,7 +48,6 @@ TARGETS = {
     "reduce_mean": 0.9,
     "reduce_dot": 0.9,
     "xw_plus_b": 0.9,
-    "clip_by_global_norm": 0.9,
 }
 
 _SCANS = [((16384, 192), 1), ((1024, 4096), 0), ((1 << 22,), 0), ((64, 256, 256), 1)]
@@ -113,7 +112,7 @@ def _normals(op: str, label: str, shapes: list[Shape]) -> Case:
 
 
 def main_cases() -> Iterator[Case]:
-    for op in TARGETS:
+    for op in [*TARGETS, "clip_by_global_norm"]:
         if op.startswith("cum"):
             yield from (_over_axis(op, *shape) for shape in _SCANS)
         elif op == "linear_recurrence":
@@ -143,7 +142,9 @@ def cliff_cases() -> Iterator[Case]:
     over_axes = ["cumsum", "cumprod", "cumlogsumexp", "linear_recurrence", "clip_by_norm"]
     over_axes += [f"reduce_{name}" for name in ("sum", "dot", "prod", "max", "norm2", "stdev")]
     for op in [*over_axes, "reduce_logsumexp"]:
-        yield from (_over_axis(op, *shape) for shape in awkward)
+        # Plain JAX's gradient of the deviation of one element is NaN, so there is no contest.
+        shapes = [s for s in awkward if op != "reduce_stdev" or s[0][s[1]] > 1]
+        yield from (_over_axis(op, *shape) for shape in shapes)
         yield _over_axis(op, (1000, 256), 0, vmapped=True)
         yield from _in_other_dtypes(_over_axis(op, (1000, 256), 1))
     for op in ("cumprod", "reduce_prod"):

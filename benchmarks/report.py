@@ -33,12 +33,12 @@ def summary(results: Results) -> str:
     """Forward plus backward, as geometric means over each op's shapes."""
     rows = []
     for op, shapes in _by_op(results).items():
-        speed_up = _ratio(shapes, PLAIN, OURS)
+        speed_up, target = _ratio(shapes, PLAIN, OURS), TARGETS.get(op)
         rows.append(
             [
                 f"`{op}`",
                 f"{speed_up:.2f}x",
-                f"{TARGETS[op]}x{'' if speed_up >= TARGETS[op] else ' (missed)'}",
+                f"{target}x{'' if speed_up >= target else ' (missed)'}" if target else "",
                 f"{_ratio(shapes, TORCH, OURS):.2f}x" if TORCH in shapes[0] else "",
                 f"{_ratio(shapes, OURS, FLOOR):.1f}",
                 f"{_ratio(shapes, PLAIN, FLOOR):.1f}",
@@ -93,7 +93,8 @@ def draw_chart(results: Results, device: str, path: Path) -> None:
     axes.bar_label(bars, [f"{speed_up:.1f}x" for speed_up in speed_ups], padding=6)
     rivals = [(_ratio(s, PLAIN, TORCH), i) for i, (_, s) in enumerate(groups) if TORCH in s[0]]
     if rivals:
-        axes.scatter(*zip(*rivals, strict=True), color="#f4a261", s=22, zorder=3, label=TORCH)
+        ratios, rows = zip(*rivals, strict=True)
+        axes.scatter(ratios, rows, color="#f4a261", s=22, zorder=3, label=TORCH)
     axes.axvline(1, color="black", linewidth=1, label=PLAIN)
     axes.set_yticks(places, [op for op, _ in groups])
     axes.set_xlabel(f"Speed over plain JAX: float32, forward plus backward\n{device}")

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import operator
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -211,7 +212,7 @@ class Arguments:
 
     def num_segments(self, value: Any, ids: Operand) -> int:
         if jax.export.is_symbolic_dim(value):
-            return value
+            return typing.cast(int, value)
         if value is not None:
             count, source = self.integer("num_segments", value), ""
         elif isinstance(ids, Tracer):

@@ -22,6 +22,9 @@ Gradients = Sequence[Any]  # as the operands, with None for those that have no g
 class Binding:
     """The op as functions of flat lists of arrays. It holds types, and no array."""
 
+    operand_tree: Any
+    output_tree: Any
+
     def __init__(
         self, op: "Op[Any]", options: Any, implementation: str | None, operands: Sequence[Any]
     ) -> None:

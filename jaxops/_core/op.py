@@ -195,4 +195,4 @@ def _documentation(own: str, call: Callable[..., Any]) -> str:
 def _typed_alike(operands: Any) -> Any:
     leaves, tree = jax.tree.flatten(operands)
     strong = [lax.convert_element_type(leaf, leaf.dtype) for leaf in leaves]
-    return tree.unflatten(vary_alike(strong))
+    return jax.tree.unflatten(tree, vary_alike(strong))

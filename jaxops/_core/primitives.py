@@ -105,7 +105,7 @@ def _evaluate(primitive: Primitive, *args: Array, paths: Paths, **params: Any) -
     # Compiled even when run eagerly, so that debug_nans sees results, not guarded branches.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = jax.jit(functools.partial(primitive.bind, paths=paths, **params))(*args)
-    if jax.config.jax_debug_nans and any(jnp.isnan(result).any() for result in results):
+    if jax.debug_nans.value and any(jnp.isnan(result).any() for result in results):
         raise FloatingPointError(f"invalid value (nan) encountered in {paths.name}")
     return results
 

@@ -66,7 +66,8 @@ def logits(parameters: Parameters, digits: Digits, implementation: Implementatio
     pooled = unsorted_segment_max(embedded, digits.image, count, implementation=implementation)
     centered = pooled - pooled.mean(axis=1, keepdims=True)
     clipped = clip_by_norm(centered, _LARGEST_NORM, axis=1, implementation=implementation)
-    return reduce_dot(*jnp.broadcast_arrays(clipped[:, None], parameters["classes"][None]), axis=2)
+    images, classes = jnp.broadcast_arrays(clipped[:, None], parameters["classes"][None])
+    return reduce_dot(images, classes, axis=2)
 
 
 def loss(parameters: Parameters, digits: Digits, implementation: Implementation) -> Array:

@@ -148,7 +148,7 @@ class XwPlusB(Op[DenseOptions]):
     ) -> Request[DenseOptions]:
         x, w, b = _of_one_dtype(check, **arrays)
         # Captured now: the precision context may have ended by the backward pass.
-        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+        precision = jax.default_matmul_precision.value or lax.Precision.DEFAULT
         flags = check.flag("transpose_a", transpose_a), check.flag("transpose_b", transpose_b)
         options = DenseOptions(*flags, precision)
         if w.ndim != 2:

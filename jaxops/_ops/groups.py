@@ -77,9 +77,9 @@ class Slices:
 
     def size(self, dtype: DTypeLike) -> Array:
         if self.mask is None:
-            length = self.view.length
-            length = jnp.asarray(length) if jax.export.is_symbolic_dim(length) else float(length)
-            return jnp.full(self.result_shape, length, dtype)
+            length = self.view.length  # as a float, since it may not fit int32
+            value = length if jax.export.is_symbolic_dim(length) else float(length)
+            return jnp.full(self.result_shape, value, dtype)
         return self.count(jnp.ones(self.shape, bool), dtype)
 
     def count(self, chosen: Array, dtype: DTypeLike) -> Array:

@@ -91,7 +91,7 @@ class Lines:
 
             return lax.cond(reach < jnp.asarray(length, np.int32), step, lambda: values), None
 
-        return lax.scan(double, values, 1 << np.arange(31, dtype=np.int32))[0]
+        return lax.scan(double, values, 1 << jnp.arange(31, dtype=np.int32))[0]
 
 
 def _multiply(earlier: Number, later: Number) -> Number:

@@ -15,7 +15,7 @@ from jaxops._core.sharding import Spec
 from jaxops._ops import reducers
 from jaxops._ops.floats import widen
 from jaxops._ops.groups import Segments
-from jaxops._ops.segments import SegmentOptions, as_matrix, checked_fill, fill_gradient, filled
+from jaxops._ops.segments import SegmentOptions, as_matrix, checked_fill, fill_gradient, finished
 
 ReductionName = Literal["sum", "mean", "max", "min"]
 _REDUCERS = {
@@ -58,7 +58,7 @@ class _Graph:
         return self.weighted(self.sources.spread(self.data))
 
     def results(self, measured: Sequence[Array]) -> Results:
-        return filled(self.reducer, measured, self.fill, self.result_dtype), *measured
+        return finished(self.reducer, measured, self.fill, self.result_dtype)
 
     def gradients(
         self, ddata: Array, dweights: Array | None, grad: Array, saved: Sequence[Array]

@@ -47,6 +47,10 @@ class Reducer:
     def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
         raise NotImplementedError
 
+    def saved(self, results: Sequence[Array]) -> Sequence[Array]:
+        """No gradient needs the result alone, and saving it would keep the forward pass alive."""
+        return results if self.n_results > 1 else ()
+
 
 def _divided_sum(groups: Groups, x: Array, divisor: Array | float) -> Array:
     """`sum(x) / divisor`, even where a partial sum overflows."""

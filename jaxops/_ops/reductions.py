@@ -18,7 +18,7 @@ from jaxops._ops.floats import widen
 from jaxops._ops.groups import Slices
 from jaxops._ops.reducers import Reducer
 
-# XLA runs these at memory speed, and fuses them with their neighbours as it could not a kernel.
+# Over axes, XLA runs these at memory speed.
 _LEFT_TO_XLA = (reducers.Sum, reducers.Mean)
 
 
@@ -64,7 +64,8 @@ class _Reduction(Op[ReductionOptions]):
     def forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
         slices = options.slices(x, mask)
         results = options.reducer.measure(slices, widen(x))
-        return results[0].astype(x.dtype) if is_float(x) else results[0], *results
+        output = results[0].astype(x.dtype) if is_float(x) else results[0]
+        return output, *options.reducer.saved(results)
 
     def backward(
         self,
@@ -102,7 +103,7 @@ class _Reduction(Op[ReductionOptions]):
         inputs = [self._kernel_data(slices, x)]
         results = run_kernel(f"reduce_{reducer.kernel}", inputs, shapes, reducer.ddof)
         results = [result.reshape(slices.result_shape) for result in results]
-        return results[0].astype(x.dtype), *results
+        return results[0].astype(x.dtype), *reducer.saved(results)
 
     def native_backward(
         self,

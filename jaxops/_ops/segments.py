@@ -60,7 +60,7 @@ class SegmentOp(Op[SegmentOptions]):
     ) -> Results:
         segments, rows = grouped(options, ids, data)
         results = options.reducer.measure(segments, rows)
-        return filled(options.reducer, results, fill, data.dtype), *results
+        return finished(options.reducer, results, fill, data.dtype)
 
     def backward(
         self,
@@ -92,7 +92,7 @@ class SegmentOp(Op[SegmentOptions]):
         name, inputs = f"segment_{reducer.kernel}", [rows, ids.ravel()]
         results = run_kernel(name, inputs, shapes, options.num_segments, reducer.ddof)
         results = [r.reshape(options.num_segments, *data.shape[ids.ndim :]) for r in results]
-        return filled(reducer, results, fill, data.dtype), *results
+        return finished(reducer, results, fill, data.dtype)
 
     def native_backward(
         self,
@@ -151,16 +151,16 @@ def _is_empty(results: Sequence[Array]) -> Array:
     return (ties == 0) & ~jnp.isnan(extreme)
 
 
-def filled(
+def finished(
     reducer: Reducer, results: Sequence[Array], fill: Array | None, dtype: np.dtype
-) -> Array:
-    """The output in `dtype`, in which the extreme of an empty segment is `fill`."""
+) -> Results:
+    """The output in `dtype`, with `fill` for the extreme of an empty segment, and what is saved."""
     output = results[0].astype(dtype)
     if not isinstance(reducer, reducers.Max):
-        return output
+        return output, *reducer.saved(results)
     limits: Any = np.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
     default = np.array(limits.max if isinstance(reducer, reducers.Min) else limits.min, dtype)
-    return jnp.where(_is_empty(results), default if fill is None else fill, output)
+    return jnp.where(_is_empty(results), default if fill is None else fill, output), *results
 
 
 def fill_gradient(results: Sequence[Array], fill: Array | None, grad: Array) -> Array | None:

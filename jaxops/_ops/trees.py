@@ -64,7 +64,7 @@ class ClipByGlobalNorm(Op[None]):
         leaves = _checked_leaves(check, tree)
         bound = checked_bound(check, clip_value, promoted_dtype(*leaves))
         clipped = self.run(Request(None, (leaves, bound)), implementation)
-        return jax.tree.unflatten(structure, clipped[: structure.num_leaves])
+        return jax.tree.unflatten(structure, clipped[: len(jax.tree.leaves(tree))])
 
     def forward(self, options: None, leaves: list[Array], bound: Array) -> Results:
         clipped = Clipping(_parts(leaves), bound).outputs()

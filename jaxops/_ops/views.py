@@ -30,8 +30,9 @@ class View:
     @property
     def kernel_shape(self) -> tuple[int, int, int]:
         """`(outer, length, inner)`, the one layout that the kernels know."""
-        others = self.other_sizes
-        return math.prod(others[: self.axis]), self.length, math.prod(others[self.axis :])
+        # Slices of one element are columns, which the kernels read fastest.
+        others, split = self.other_sizes, 0 if self.length == 1 else self.axis
+        return math.prod(others[:split]), self.length, math.prod(others[split:])
 
     @property
     def slices_shape(self) -> tuple[int, int]:

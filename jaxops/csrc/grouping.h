@@ -18,6 +18,19 @@ struct Grouping {
   // The one bounds check of ids. A negative one becomes too large.
   bool keeps(int32_t id) const { return static_cast<uint32_t>(id) < segments; }
 
+  bool keeps_all() const {
+    using Ids = Lanes<uint32_t, kLanes>;
+    if (all_rows() < kLanes)
+      return std::all_of(ids, ids + all_rows(), [&](int32_t id) { return keeps(id); });
+    const Columns<kLanes> columns{all_rows()};
+    Ids dropped = 0;
+    for (int64_t v = 0; v < columns.vectors(); ++v) {
+      dropped = dropped |
+                (Ids::load(reinterpret_cast<const uint32_t*>(ids) + columns.offset(v)) >= segments);
+    }
+    return !any(dropped);
+  }
+
   // Calls `visit(problem, begin, end)` for the part of a range of rows that is in each problem.
   template <class F>
   void by_problem(int64_t first, int64_t last, F visit) const {
@@ -45,7 +58,8 @@ struct Members {
   int64_t base;
 };
 
-// A stable counting sort of the rows, with the dropped ones after the last segment.
+// A stable counting sort of the rows, with the dropped ones after the last segment. One thread
+// sorts each problem: several would fight over the same cache lines.
 class SortedRows {
  public:
   SortedRows(Team& team, const Grouping& grouping)

@@ -1,4 +1,5 @@
 // The library's entry points. One FFI handler serves every kernel, and finds it by name.
+#include <algorithm>
 #include <map>
 #include <string>
 #include <string_view>
@@ -49,7 +50,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   };
   try {
     Call call{{}, {}, {options.begin(), options.end()}, {}};
-    call.pool = {pool.num_threads(), [&pool](auto task) { pool.Schedule(std::move(task)); }};
+    call.pool = {std::max<int64_t>(pool.num_threads(), 1),
+                 [&pool](auto task) { pool.Schedule(std::move(task)); }};
     for (size_t i = 0; i < args.size(); ++i) {
       call.inputs.push_back(describe(checked(args.get<ffi::AnyBuffer>(i))));
     }

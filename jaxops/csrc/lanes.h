@@ -144,15 +144,15 @@ struct Lanes {
   JAXOPS_COMPARISON(>=)
 #undef JAXOPS_COMPARISON
 
-  // Gives `b` where either is NaN.
+  // Both give `b` where either is NaN.
   friend JAXOPS_INLINE Lanes max(const Lanes& a, const Lanes& b) {
     Lanes out;
-    JAXOPS_EACH_REGISTER(out, a.r[k] > b.r[k] ? a.r[k] : b.r[k])
+    JAXOPS_EACH_REGISTER(out, extreme<true>(a.r[k], b.r[k]))
     return out;
   }
   friend JAXOPS_INLINE Lanes min(const Lanes& a, const Lanes& b) {
     Lanes out;
-    JAXOPS_EACH_REGISTER(out, a.r[k] < b.r[k] ? a.r[k] : b.r[k])
+    JAXOPS_EACH_REGISTER(out, extreme<false>(a.r[k], b.r[k]))
     return out;
   }
 
@@ -165,6 +165,18 @@ struct Lanes {
     Register value;
     std::memcpy(&value, from, sizeof value);
     return value;
+  }
+  template <bool kIsMax>
+  static JAXOPS_INLINE Register extreme(Register a, Register b) {
+#if defined(__AVX2__) && !defined(__clang__)  // GCC would compare and blend
+    if constexpr (N > 1 && std::is_same_v<T, float>) {
+      return kIsMax ? __builtin_ia32_maxps256(a, b) : __builtin_ia32_minps256(a, b);
+    } else if constexpr (N > 1 && std::is_same_v<T, double>) {
+      return kIsMax ? __builtin_ia32_maxpd256(a, b) : __builtin_ia32_minpd256(a, b);
+    }
+#endif
+    if constexpr (kIsMax) return a > b ? a : b;
+    return a < b ? a : b;
   }
   static JAXOPS_INLINE void stream(T* to, Register value) {
 #ifdef __AVX2__

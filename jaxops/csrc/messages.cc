@@ -19,6 +19,7 @@ class Edges {
     if (by_source.batch != by_target.batch || by_source.rows != by_target.rows) {
       throw std::invalid_argument("the two arrays of ids differ in shape");
     }
+    if (by_source.keeps_all() && by_target.keeps_all()) return;
     const int64_t count = by_source.all_rows();
     int32_t *sources = sources_.reserve(count), *targets = targets_.reserve(count);
     for (int64_t i = 0; i < count; ++i) {

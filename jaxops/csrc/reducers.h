@@ -1,5 +1,5 @@
 // The rules of the reductions. Their results are those of the classes in _ops/reducers.py, and a
-// backward rule is given the output's gradient, then those results.
+// backward rule is given the output's gradient, then those results if there are several.
 #pragma once
 
 #include "rule.h"

@@ -94,8 +94,8 @@ struct BoundRule {
   }
 
   // Finishes the groups from `at` on, of which only the first `count` need exist.
-  JAXOPS_LOOP typename R::Slope finish(const typename R::State& state, int64_t at,
-                                       int count = R::Math::N) const {
+  typename R::Slope finish(const typename R::State& state, int64_t at,
+                           int count = R::Math::N) const {
     const bool is_whole = count == R::Math::N;
     std::array<X, R::kGiven> inputs;
     unroll<R::kGiven>([&](auto i) {
@@ -109,6 +109,16 @@ struct BoundRule {
       for (int lane = 0; lane < count; ++lane) results[i][at + lane] = outputs[i][lane];
     });
     return slope;
+  }
+
+  // Finishes a row of groups from `start` on. A rule with no fold or map needs no states or slopes.
+  JAXOPS_LOOP void finish_row(int64_t start, Columns<R::Math::N> columns,
+                              const typename R::State* states, typename R::Slope* slopes) const {
+    for (int64_t v = 0; v < columns.vectors(); ++v) {
+      const auto slope =
+          finish(kFolds<R> ? states[v] : typename R::State{}, start + columns.offset(v));
+      if constexpr (kMaps<R>) slopes[v] = slope;
+    }
   }
 
   R rule;

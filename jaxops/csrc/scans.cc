@@ -3,6 +3,7 @@
 #include "dispatch.h"
 #include "monoids.h"
 #include "scanner.h"
+#include "short_scan.h"
 
 namespace jaxops {
 namespace {
@@ -29,6 +30,9 @@ void scan_slices(const Call& call, ScanOptions options) {
                                                strips.size(strip), sequence);
                         }
                       });
+    } else if (view.length < kShortLength) {
+      team.run_ranges(view.slices(), view.length,
+                      [&](int64_t first, int64_t last) { scan_short(problem, first, last); });
     } else if (view.slices() < kPackedLanes && view.length >= 64) {
       ChunkedScan<RuleFor, M, kBackward>(team, problem).run();
     } else {

@@ -176,18 +176,19 @@ class SegmentRunner {
     int64_t problem = first / grouping_.segments;
     for (int64_t segment = first; segment < last; ++segment) {
       problem += segment == (problem + 1) * grouping_.segments;
-      for (int64_t v = 0; v < vectors_; ++v) {
-        State state{};
-        if constexpr (kFolds<R>) {
-          const State* own = tables + problem * (parts - 1) * table_size() + segment * vectors_ + v;
-          state = *own;
-          for (int64_t part = 1; part < parts; ++part)
-            bound_.rule.merge(state, own[part * table_size()]);
-        }
-        const Slope slope = bound_.finish(state, segment * columns.width + columns.offset(v));
-        if constexpr (kMaps<R>) slopes[segment * vectors_ + v] = slope;
+      State* states = nullptr;
+      if constexpr (kFolds<R>) {
+        states = tables + problem * (parts - 1) * table_size() + segment * vectors_;
+        for (int64_t part = 1; part < parts; ++part)
+          merge_row(states, states + part * table_size());
       }
+      bound_.finish_row(segment * columns.width, columns, states,
+                        kMaps<R> ? slopes + segment * vectors_ : nullptr);
     }
+  }
+
+  JAXOPS_LOOP void merge_row(State* states, const State* others) const {
+    for (int64_t v = 0; v < vectors_; ++v) bound_.rule.merge(states[v], others[v]);
   }
 
   JAXOPS_LOOP void map_rows(int64_t problem, int64_t begin, int64_t end, Slope* table) const {
@@ -243,9 +244,7 @@ class SegmentRunner {
       fold_row(rule, columns, states, source.row(problem, members.base + *i));
     }
     const int64_t start = (problem * grouping_.segments + segment) * columns.width;
-    for (int64_t v = 0; v < columns.vectors(); ++v) {
-      slopes[v] = bound_.finish(states[v], start + columns.offset(v));
-    }
+    bound_.finish_row(start, columns, states, slopes);
     if constexpr (kMaps<R>) {
       for (const uint32_t* i = members.begin; i < members.end; ++i) {
         const int64_t row = members.base + *i;

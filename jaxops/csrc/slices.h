@@ -10,6 +10,13 @@
 
 namespace jaxops {
 
+template <class R>
+JAXOPS_LOOP typename R::Slope finish_slices(const BoundRule<R>& bound,
+                                            const typename R::State& state, int64_t first,
+                                            int count) {
+  return bound.finish(state, first, count);
+}
+
 // For `inner >= kLanes`: a block is a strip of neighbouring columns, read row by row.
 template <class R>
 class ColumnLayout {
@@ -28,7 +35,7 @@ class ColumnLayout {
   int64_t vectors(int64_t block) const { return columns(block).vectors(); }
 
   Slope finish(int64_t block, int64_t vector, const State& state) const {
-    return bound_.finish(state, first_slice(block) + columns(block).offset(vector));
+    return finish_slices(bound_, state, first_slice(block) + columns(block).offset(vector), kLanes);
   }
 
   JAXOPS_LOOP void fold(int64_t block, int64_t begin, int64_t end, State* states) const {
@@ -95,7 +102,7 @@ class RowLayout {
   int64_t vectors(int64_t) const { return 1; }
 
   Slope finish(int64_t block, int64_t, const State& state) const {
-    return bound_.finish(state, block * kLanes, count(block));
+    return finish_slices(bound_, state, block * kLanes, count(block));
   }
 
   JAXOPS_LOOP void fold(int64_t block, int64_t begin, int64_t end, State* result) const {
