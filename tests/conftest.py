@@ -1,10 +1,14 @@
+import gc
 import os
+from importlib import metadata
 
-# Nearly all of the tests' time goes to compiling tiny programs. The conformance cases, the demo,
-# the docs' examples and the notebooks cover XLA's optimised code.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_disable_hlo_passes=fusion"
-)
+# Nearly all of the tests' time goes to tracing and compiling tiny programs. CI runs the hard
+# cases again with XLA_FLAGS empty, on optimised code.
+_FLAGS = "--xla_backend_optimization_level=0 --xla_disable_hlo_passes=fusion"
+if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it has dropped
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
@@ -12,28 +16,38 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# A test that is marked with a depth runs at that depth and beyond.
+DEPTHS = {
+    "quick": "every op's values and refusals, and the other generic tests on five ops",
+    "wide": "every op under each kind of transform",
+    "full": "every generic test on every op and bp op",
+}
+
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every generic test on every op")
+    parser.addoption("--depth", choices=DEPTHS, default="quick", help=str(DEPTHS))
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "full: runs only with --full")
+    gc.set_threshold(100_000, 50, 50)  # tracing makes many objects, and few cycles
+    for depth, meaning in DEPTHS.items():
+        config.addinivalue_line("markers", f"{depth}: {meaning}")
     settings.register_profile(
         "seeded",
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=8 if config.getoption("--full") else 3,
+        max_examples=20 if config.getoption("--depth") == "full" else 4,
         suppress_health_check=[HealthCheck.too_slow],
     )
     settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    deeper = list(DEPTHS)[list(DEPTHS).index(config.getoption("--depth")) + 1 :]
+    left_out = {item for item in items if any(map(item.get_closest_marker, deeper))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture

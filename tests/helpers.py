@@ -1,5 +1,6 @@
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -56,19 +57,37 @@ def squash(tree):
     return sum(jnp.sin(jnp.where(jnp.isfinite(x), x, 0)).sum() for x in jax.tree.leaves(tree))
 
 
-def python_command(code, *args):
-    return [sys.executable, "-c", code, *map(str, args)]
-
-
-def run_python(code, *args, cwd=ROOT, **environment):
-    """Run `code` in a new process, and return what it prints."""
-    done = subprocess.run(
-        python_command(code, *args),
+def _start(code, *args, cwd=ROOT, **environment):
+    # gRPC would send even loopback traffic to a configured proxy.
+    inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    return subprocess.Popen(
+        [sys.executable, "-c", code, *map(str, args)],
         cwd=cwd,
-        env=os.environ | environment,
-        capture_output=True,
+        env=inherited | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=600,
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+
+
+def _outputs(*processes):
+    try:
+        streams = [process.communicate(timeout=600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), "".join(sum(streams, ()))
+    return [output for output, _ in streams]
+
+
+def run_python(code, *args, **options):
+    """Run `code` in a new process, and return what it prints."""
+    return _outputs(_start(code, *args, **options))[0]
+
+
+def run_on_two_hosts(code, *args):
+    """Run `code` twice at once, with two devices each. It is given an address and its index."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return _outputs(*(_start(code, address, i, *args, JAX_NUM_CPU_DEVICES="2") for i in range(2)))

@@ -276,17 +276,17 @@ DIFFERENTIABLE = [record for record in RECORDS if record.plain]
 WITH_KERNELS = [record for record in RECORDS if record.has_kernel]
 WITH_BP = [record for record in RECORDS if record.gradients]
 
-# Without --full, the slower generic tests run on these alone.
+# At the quick depth, the slower generic tests run on these alone.
 QUICK = ("clip_by_norm", "reduce_dot", "xw_plus_b", "cumprod", "unsorted_segment_max")
 
 
 def each(records, quick=QUICK):
-    """Parametrize over `record`. `quick=None` runs all of them without --full."""
+    """Parametrize over `record`. `quick=None` runs all of them at the quick depth."""
     return pytest.mark.parametrize(
         "record",
         [
             pytest.param(
-                r, id=r.name, marks=[] if quick is None or r.name in quick else pytest.mark.full
+                r, id=r.name, marks=[] if quick is None or r.name in quick else pytest.mark.wide
             )
             for r in records
         ],

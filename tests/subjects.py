@@ -62,10 +62,16 @@ _DISTINCT = [r for r in DIFFERENTIABLE if r.name not in ALIASES or r.name in QUI
 SUBJECTS = [*map(_forward, _DISTINCT), *(_backward(r) for r in _DISTINCT if r.gradients)]
 
 
-def each_subject(quick=QUICK):
-    """Parametrize over `subject`. Those not in `quick` need --full."""
-    marked = [
-        pytest.param(s, id=s.name, marks=[] if s.name in quick else pytest.mark.full)
-        for s in SUBJECTS
-    ]
-    return pytest.mark.parametrize("subject", marked)
+def each_subject(wide=(), quick=QUICK):
+    """Parametrize over `subject`. `wide` names the kinds that run at that depth: "op" and "bp"."""
+
+    def marks(name):
+        if name in quick:
+            return []
+        is_wide = (
+            name.removesuffix("_bp") in QUICK or ("bp" if name.endswith("_bp") else "op") in wide
+        )
+        return pytest.mark.wide if is_wide else pytest.mark.full
+
+    cases = [pytest.param(s, id=s.name, marks=marks(s.name)) for s in SUBJECTS]
+    return pytest.mark.parametrize("subject", cases)

@@ -55,8 +55,9 @@ def test_second_derivatives(subject):
     )
 
 
-@each_subject(quick=("clip_by_norm", "xw_plus_b", "unsorted_segment_max"))
+@each_subject(wide=["op"], quick=("clip_by_norm", "xw_plus_b", "unsorted_segment_max"))
 def test_inside_scan_and_checkpoint(subject):
+    """A Hessian-vector product, which takes forward mode, reverse mode and a second derivative."""
     ours, plain, z = on_vectors(subject)
 
     def derivatives(function):
@@ -83,21 +84,21 @@ def _last(scan):
     "product",
     [
         pytest.param(_last(jaxops.cumprod), id="cumprod"),
-        pytest.param(jaxops.reduce_prod, id="reduce_prod", marks=pytest.mark.full),
+        pytest.param(jaxops.reduce_prod, id="reduce_prod", marks=pytest.mark.wide),
         pytest.param(
             lambda x: jaxops.segment_prod(x, [0, 0, 0])[0],
             id="segment_prod",
-            marks=pytest.mark.full,
+            marks=pytest.mark.wide,
         ),
         pytest.param(
             _last(lambda x: jaxops.segment_cumprod(x, [0, 0, 0])),
             id="segment_cumprod",
-            marks=pytest.mark.full,
+            marks=pytest.mark.wide,
         ),
         pytest.param(
             _last(lambda x: jaxops.linear_recurrence(x, jnp.zeros(3), initial=1.0)),
             id="linear_recurrence",
-            marks=pytest.mark.full,
+            marks=pytest.mark.wide,
         ),
     ],
 )

@@ -1,9 +1,6 @@
 """A data-parallel step over two processes gives the gradients of one."""
 
-import os
 import pickle
-import socket
-import subprocess
 import sys
 
 import jax
@@ -12,7 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.helpers import ROOT, assert_close, kernel_calls, python_command
+from tests.helpers import assert_close, kernel_calls, run_on_two_hosts
 
 _rng = np.random.default_rng(0)
 WEIGHTS = {"w": _rng.standard_normal((3, 5), "f"), "b": _rng.standard_normal(5, "f")}
@@ -27,7 +24,7 @@ def loss(weights, points, ids):
 
 
 def worker():
-    address, index, path = sys.argv[1:]
+    address, index, folder = sys.argv[1:]
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
     mesh = jax.make_mesh((4,), ("batch",), axis_types=(jax.sharding.AxisType.Explicit,))
     rows = NamedSharding(mesh, P("batch"))
@@ -45,30 +42,12 @@ def worker():
         results = [
             (jax.device_get(s.compile()(WEIGHTS, *batch)), kernel_calls(s.as_text())) for s in steps
         ]
-    with open(path, "wb") as file:
+    with open(f"{folder}/{index}", "wb") as file:
         pickle.dump(results, file)
 
 
 def test_two_processes(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    # gRPC would send even loopback traffic to a configured proxy.
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    code = "from tests.test_distributed import worker; worker()"
-    workers = [
-        subprocess.Popen(
-            python_command(code, address, index, tmp_path / str(index)),
-            cwd=ROOT,
-            env=environment | {"JAX_NUM_CPU_DEVICES": "2"},
-        )
-        for index in range(2)
-    ]
-    try:
-        assert [process.wait(timeout=300) for process in workers] == [0, 0]
-    finally:
-        for process in workers:
-            process.kill()
+    run_on_two_hosts("from tests.test_distributed import worker; worker()", tmp_path)
     expected = jax.jit(jax.grad(loss))(WEIGHTS, POINTS, IDS)
     for index in range(2):
         automatic, manual = pickle.loads((tmp_path / str(index)).read_bytes())

@@ -50,23 +50,32 @@ def with_symbolic_batch(subject, arrays):
 
 
 _QUICK = [s for s in SUBJECTS if s.name in QUICK]
-_REST = [s for s in SUBJECTS if s.name not in QUICK]
-_GROUPS = [pytest.param(_REST[i::4], marks=pytest.mark.full) for i in range(4)]
+_OPS = [s for s in SUBJECTS if s.name not in QUICK and not s.name.endswith("_bp")]
+_BPS = [s for s in SUBJECTS if s.name.removesuffix("_bp") in QUICK and s.name not in QUICK]
+_OTHER_BPS = [s for s in SUBJECTS if s.name.endswith("_bp") and s.name[:-3] not in QUICK]
 
 
-@pytest.mark.parametrize("subjects", [_QUICK, *_GROUPS])
+@pytest.mark.parametrize(
+    "subjects",
+    [
+        _QUICK,
+        *(pytest.param(group, marks=pytest.mark.wide) for group in (_OPS[::2], _OPS[1::2], _BPS)),
+        pytest.param(_OTHER_BPS, marks=pytest.mark.full),
+    ],
+)
 def test_value_and_gradient_run_in_a_process_without_jaxops(subjects, tmp_path):
     jobs, expected = [], []
     for subject in subjects:
         arrays = subject.sample.astype("float32").arrays
-        for types in (arrays, with_symbolic_batch(subject, arrays)):
+        wanted = value_and_gradient(subject.plain, subject)(arrays)
+        for types in [with_symbolic_batch(subject, arrays)] + [arrays] * (subject.name in QUICK):
             export = jax.export.export(
                 value_and_gradient(subject.ours, subject), platforms=PLATFORMS
             )
             exported = export(types)
             assert not kernel_calls(exported.mlir_module())
             jobs.append((exported.serialize(), arrays))
-        expected += [(subject.name, value_and_gradient(subject.plain, subject)(arrays))] * 2
+            expected.append((subject.name, wanted))
     path = tmp_path / "jobs.pickle"
     path.write_bytes(pickle.dumps(jobs))
     run_python(RUN_WITHOUT_JAXOPS, path, cwd=tmp_path)

@@ -184,7 +184,7 @@ def _ops_with(kind):
     names += {"sum": ["reduce_dot", "linear_recurrence"], "norm2": ["global_norm"]}.get(kind, [])
     quick = (*QUICK, f"reduce_{kind}")
     return [
-        pytest.param(kind, name, marks=[] if name in quick else pytest.mark.full)
+        pytest.param(kind, name, marks=[] if name in quick else pytest.mark.wide)
         for name in names
         if name in BY_NAME
     ]

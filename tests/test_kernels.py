@@ -17,6 +17,7 @@ from tests.records import BY_NAME, WITH_KERNELS, Sample, each
 # (outer, length, inner), scanned or reduced along the middle axis.
 VIEWS = [
     (37, 5, 1),  # rows shorter than a vector
+    (21, 1, 3),
     (45, 531, 1),  # several bundles of several tiles, with tails
     (1, 77, 1),
     (3, 70_001, 1),  # few and long: chunks, pieces and threads
@@ -27,7 +28,7 @@ VIEWS = [
 ]
 # (rows, width, segments)
 TABLES = [
-    (140_000, 1, 7),  # private tables
+    (140_000, 1, 700),  # private tables, and vectors of rows with and without repeats
     (5000, 3, 6000),  # more segments than rows
     (9000, 19, 5),
     (12_000, 35, 4000),  # too large a table, so the rows are sorted
@@ -45,7 +46,9 @@ def large_samples(record):
         return np.exp(normal / 300) if "prod" in name else normal
 
     if "segment" not in name:
-        for i, view in enumerate(VIEWS):
+        # The gradient of one element's deviation or direction is zero, and plain JAX's is not.
+        views = [v for v in VIEWS if v[1] > 1 or not name.endswith(("stdev", "_norm"))]
+        for i, view in enumerate(views):
             if name == "linear_recurrence":
                 arrays = {
                     "a": rng.uniform(-1, 1.1, view),
@@ -101,7 +104,7 @@ def test_large_shapes_against_plain_jax_in_float64(record, x64):
             assert_close(run(*split(typed)), expected, tolerance)
 
 
-@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("view", [view for view in VIEWS if view[1] > 1])
 def test_the_careful_pass_in_each_layout(view, x64):
     """Factors that leave the range of doubles and come back. Powers of two keep it exact."""
     exponents = np.resize([600, 600, -600, -600], view[1])[None, :, None] + np.zeros(view, int)
@@ -115,6 +118,19 @@ def test_the_careful_pass_in_each_layout(view, x64):
     assert_close(jaxops.cumprod_bp(x, grad, 1), others, 0)
     assert_close(jaxops.reduce_prod_bp(x, grad[:, -1], 1), others, 0)
     assert_close(jaxops.reduce_norm2(x, 1), 2.0**600 * np.sqrt((exponents > 0).sum(1)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_outputs_large_enough_to_bypass_the_caches(dtype, x64):
+    x = np.random.default_rng(0).integers(1, 9, (8200, 272)).astype(dtype)
+    for axis in (0, 1):
+        assert np.array_equal(jaxops.cumsum(x, axis), x.cumsum(axis))
+        assert np.array_equal(jaxops.cumsum(x, axis, exclusive=True), x.cumsum(axis) - x)
+        assert np.array_equal(jaxops.reduce_sqnorm_bp(x, np.ones(x.shape[1 - axis]), axis), 2 * x)
+    for data in (x, x.ravel()):
+        ids = np.arange(len(data)) % 100 - 1
+        expected = (data[ids].T * (ids >= 0)).T
+        assert np.array_equal(jaxops.segment_sum_bp(data, ids, data[:99]), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -154,15 +170,28 @@ def test_the_same_bits_under_concurrent_calls_and_on_any_number_of_threads():
 def test_each_other_instruction_set(request):
     if os.environ.get("JAXOPS_INSTRUCTION_SET"):
         pytest.skip("this run has one chosen for it")
-    chosen = "large_shapes or careful_pass or exp_and_log or wild_ids"
+    chosen = "large_shapes or careful_pass or exp_and_log or bypass or wild_ids"
     scope = (
-        ["--full", "-k", chosen]
-        if request.config.getoption("--full")
+        ["--depth", "wide", "-k", chosen]
+        if request.config.getoption("--depth") == "full"
         else ["-k", "careful_pass or wild_ids or (large_shapes and cumprod)"]
     )
     code = "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
     for name in kernels.instruction_sets()[:-1]:
         assert " passed" in run_python(code, __file__, *scope, JAXOPS_INSTRUCTION_SET=name)
+
+
+def test_a_large_graph_with_no_dropped_edge():
+    rng = np.random.default_rng(0)
+    data, (sources, targets) = (
+        rng.integers(9, size=(9000, 8)),
+        rng.integers(9000, size=(2, 250_000)),
+    )
+    expected = np.zeros(data.shape)
+    np.add.at(expected, targets, data[sources])
+    assert np.array_equal(
+        jaxops.gather_segment_reduce(data.astype("f"), sources, targets), expected
+    )
 
 
 @pytest.mark.parametrize("width", [1, 9, 40])

@@ -43,7 +43,7 @@ def with_gradients(function, subject):
     return jax.jit(run)
 
 
-@each_subject()
+@each_subject(wide=["op"])
 def test_auto_and_explicit_meshes(subject):
     expected = with_gradients(subject.plain, subject)(subject.sample.arrays)
     for kind in (AxisType.Auto, AxisType.Explicit):
@@ -57,7 +57,7 @@ def test_auto_and_explicit_meshes(subject):
         assert "all-gather" not in compiled.as_text() or subject.name.startswith(SORTS)
 
 
-@each_subject()
+@each_subject(wide=["op"])
 def test_shard_map_runs_the_kernels(subject):
     mesh, specs = make_mesh(AxisType.Explicit), specs_of(subject)
 

@@ -14,16 +14,15 @@ from tests.subjects import each_subject
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+def varied(tree, index):
+    """Another example: floats are scaled, and ids are rotated."""
+    return jax.tree.map(
+        lambda x: x * (1 + 0.1 * index) if x.dtype.kind == "f" else np.roll(x, index), tree
+    )
+
+
 def stacked(tree, axis, size):
-    """Different examples along a new axis: floats are scaled, and ids are rotated."""
-
-    def stack(x):
-        examples = [
-            x * (1 + 0.1 * i) if x.dtype.kind == "f" else np.roll(x, i) for i in range(size)
-        ]
-        return np.stack(examples, axis)
-
-    return jax.tree.map(stack, tree)
+    return jax.tree.map(lambda *xs: np.stack(xs, axis), *(varied(tree, i) for i in range(size)))
 
 
 def gradient_of(function, names):
@@ -35,43 +34,43 @@ def gradient_of(function, names):
     return gradient
 
 
-@each_subject()
-def test_each_subset_of_arguments(subject):
-    arrays, names = subject.sample.arrays, list(subject.sample.floats)
-    plain = jax.jit(
-        lambda arrays: (subject.plain(arrays), gradient_of(subject.plain, names)(arrays))
-    )
+def subsets_of(subject):
+    """For each subset of the arguments: a batch of two, its axes, and the two examples."""
+    arrays = subject.sample.arrays
     subsets = [s for n in range(len(arrays)) for s in itertools.combinations(arrays, n + 1)]
     for subset, axis in zip(subsets, itertools.cycle([-1, 0])):
-        batch = {k: stacked(v, axis, 2) if k in subset else v for k, v in arrays.items()}
-        axes = {k: axis if k in subset else None for k in arrays}
-        examples = [
-            {
-                k: jax.tree.map(lambda x, i=i, axis=axis: x.take(i, axis), v) if k in subset else v
-                for k, v in batch.items()
-            }
-            for i in range(2)
-        ]
-        expected = jax.tree.map(lambda *xs: np.stack(xs), *map(plain, examples))
+        chosen = {name: arrays[name] for name in subset}
+        examples = [arrays, {**arrays, **varied(chosen, 1)}]
+        axes = {name: axis if name in subset else None for name in arrays}
+        yield {**arrays, **stacked(chosen, axis, 2)}, axes, examples
+
+
+@each_subject()
+def test_each_subset_of_arguments_is_one_kernel_call(subject):
+    plain = jax.jit(subject.plain)
+    for batch, axes, examples in subsets_of(subject):
         lowered = jax.jit(jax.vmap(subject.ours, [axes])).lower(batch)
-        assert_close(lowered.compile()(batch), expected[0])
+        expected = jax.tree.map(lambda *xs: np.stack(xs), *map(plain, examples))
+        assert_close(lowered.compile()(batch), expected)
         calls = kernel_calls(lowered.as_text())
         assert len(calls) == len(set(calls))
         assert bool(calls) == subject.has_kernel
         assert "stablehlo.while" not in lowered.as_text()
 
-        if len(subset) == 1 and subject.name.endswith("_bp") <= (subset[0] == "grad"):
-            gradients = jax.jit(gradient_of(jax.vmap(subject.ours, [axes]), names))(batch)
-            for name in names:  # a shared argument's gradient is the sum of the examples'
-                join = (
-                    (lambda x, axis=axis: np.moveaxis(x, 0, axis))
-                    if name in subset
-                    else (lambda x: x.sum(0))
-                )
-                assert_close(gradients[name], jax.tree.map(join, expected[1][name]))
-
 
 @each_subject()
+def test_grad_of_one_batched_argument_and_the_shared_ones(subject):
+    names = list(subject.sample.floats)
+    plain = jax.jit(gradient_of(subject.plain, names))
+    for batch, axes, examples in itertools.islice(subsets_of(subject), len(subject.sample.arrays)):
+        gradients = jax.jit(gradient_of(jax.vmap(subject.ours, [axes]), names))(batch)
+        first, second = map(plain, examples)
+        for name, axis in ((name, axes[name]) for name in names):
+            join = np.add if axis is None else lambda *xs, axis=axis: np.stack(xs, axis)
+            assert_close(gradients[name], jax.tree.map(join, first[name], second[name]))
+
+
+@each_subject(wide=["op", "bp"])
 def test_nested_around_and_inside_grad(subject):
     floats, others = split(subject.sample)
     batch = {**stacked(stacked(floats, -1, 2), 0, 3), **stacked(others, 0, 3)}

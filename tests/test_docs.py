@@ -1,0 +1,68 @@
+"""The examples in the docs and docstrings run, and the reference matches the code."""
+
+import doctest
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from tests.helpers import ROOT, run_on_two_hosts
+from tests.records import BY_NAME, RECORDS, each
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(f"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run_examples(text, name, names):
+    test = doctest.DocTestParser().get_doctest(text, names, name, name, 0)
+    results = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
+    assert results.attempted
+    assert not results.failed
+
+
+@each(RECORDS)
+def test_docstrings(record):
+    run_examples(record.op.__doc__, record.name, {"jax": jax, "jnp": jnp, "jaxops": jaxops})
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "pycon")], ids=lambda p: p.name)
+def test_pages(page):
+    run_examples("\n".join(blocks(page, "pycon")), page.name, {})
+
+
+@pytest.mark.wide
+def test_the_script_for_several_hosts():
+    (script,) = (block for page in PAGES for block in blocks(page, "python"))
+    assert all("gradient 3.25\n" in output for output in run_on_two_hosts(script))
+
+
+def test_quoted_cpp_is_in_the_source():
+    source = "".join(path.read_text() for path in (ROOT / "jaxops" / "csrc").glob("*.h"))
+    (quoted,) = (block for page in PAGES for block in blocks(page, "cpp"))
+    assert quoted in source
+
+
+def test_links_lead_somewhere():
+    links = [p.parent / to for p in PAGES for to in re.findall(r"\]\(([\w./-]+)\)", p.read_text())]
+    assert links
+    assert [link for link in links if not link.exists()] == []
+
+
+def test_the_reference_has_each_name_with_its_signature():
+    text = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in jaxops.__all__ if not re.search(f"`{name}[`(]", text)] == []
+    for line in text.splitlines():
+        if line.startswith("`("):
+            documented = line.strip("`")
+        elif row := re.match(r"\| `(\w+)` \|.* (yes|no) \|", line):
+            record = BY_NAME[row[1]]
+            *parameters, _ = inspect.signature(record.op).parameters.values()
+            bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+            assert str(bare).replace("'", '"') == documented
+            assert record.has_kernel == (row[2] == "yes")
