@@ -3,7 +3,8 @@
 
 #include <array>
 
-#include "lanes.h"
+#include "caches.h"
+#include "columns.h"
 #include "team.h"
 
 namespace jaxops {

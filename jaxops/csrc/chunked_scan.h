@@ -19,7 +19,7 @@ class ChunkedScan {
         problem_(problem),
         sequences_(problem.view.slices()),
         steps_(problem.steps(problem.view.length)),
-        // An odd number of cache lines keeps the chunks of a bundle out of each other's way.
+        // A long chunk is an odd number of cache lines, so that those of a bundle do not collide.
         chunk_(
             std::clamp<int64_t>(steps_ * sequences_ / kPackedLanes / 8 * 8, 16, kPackedSteps - 16)),
         chunks_(ceil_div(steps_, chunk_)),

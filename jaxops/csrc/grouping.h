@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "call.h"
-#include "lanes.h"
+#include "columns.h"
 
 namespace jaxops {
 

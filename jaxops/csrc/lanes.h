@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -356,71 +355,5 @@ template <int kCount, class F>
 JAXOPS_INLINE void unroll(F&& f) {
   unroll(f, std::make_index_sequence<kCount>());
 }
-
-// A record is a Lanes, or a struct whose `fields()` ties records together.
-template <class F, class T, int N, class Other>
-JAXOPS_INLINE void zip_fields(Lanes<T, N>& a, Other& b, F&& f) {
-  f(a, b);
-}
-template <class F, class Record, class Other>
-JAXOPS_INLINE auto zip_fields(Record& a, Other& b, F&& f) -> decltype(a.fields(), void()) {
-  unroll<std::tuple_size_v<decltype(a.fields())>>(
-      [&](auto i) { zip_fields(std::get<i>(a.fields()), std::get<i>(b.fields()), f); });
-}
-
-// Fills `to`, a record of any number of lanes, with one lane of `from`.
-template <class To, class From>
-JAXOPS_INLINE To broadcast_lane(From& from, int lane) {
-  To to;
-  zip_fields(to, from, [lane](auto& field, auto& source) { field = source[lane]; });
-  return to;
-}
-template <class To, class From>
-JAXOPS_INLINE void set_lane(To& to, int lane, From from) {
-  zip_fields(to, from, [lane](auto& field, auto& source) { field.set(lane, source[0]); });
-}
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-JAXOPS_INLINE uintptr_t address_of(const void* pointer) {
-  return reinterpret_cast<uintptr_t>(pointer);
-}
-
-// The processor's own prefetcher stops at the end of each page.
-constexpr int kPrefetchBytes = 2048;
-
-// Asks for the line `bytes` away from `pointer`, which need not exist.
-JAXOPS_INLINE void prefetch_near(const void* pointer, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address_of(pointer) + bytes));
-  asm volatile("");  // or GCC takes the callers to have no effect, and drops them
-}
-
-constexpr uintptr_t kNeverStream = ~uintptr_t{0};
-
-// What `store` takes for an output of `elements` in rows of `width`. An ordinary store first reads
-// its cache line, and evicts another. That is a waste if the output is too large to stay cached.
-template <class T>
-uintptr_t store_policy(int64_t elements, int64_t width) {
-  const bool streams = elements * sizeof(T) >= (8 << 20) && width * sizeof(T) % 64 == 0;
-  return streams ? kVectorBytes - 1 : kNeverStream;
-}
-
-// A row of `width >= N` columns as whole vectors. The last one overlaps the one before, and
-// computes the same values for the columns that they share, so no access needs a mask.
-template <int N>
-struct Columns {
-  int64_t width;
-  int64_t vectors() const { return ceil_div(width, N); }
-  int64_t offset(int64_t vector) const { return N == 1 ? vector : std::min(vector * N, width - N); }
-};
-
-// Cuts `width` columns into strips of whole vectors. The last strip takes the remainder.
-struct Strips {
-  int64_t width, most;
-  int64_t count() const { return std::max<int64_t>(1, ceil_div(width - kLanes + 1, most)); }
-  int64_t first(int64_t strip) const { return strip * most; }
-  int64_t size(int64_t strip) const { return strip + 1 == count() ? width - first(strip) : most; }
-  int64_t widest() const { return std::min(width, most + kLanes - 1); }
-};
 
 }  // namespace jaxops

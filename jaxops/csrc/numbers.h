@@ -5,7 +5,7 @@
 #pragma once
 
 #include "elementary.h"
-#include "lanes.h"
+#include "records.h"
 
 namespace jaxops {
 

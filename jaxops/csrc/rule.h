@@ -7,7 +7,9 @@
 
 #include <array>
 
+#include "caches.h"
 #include "call.h"
+#include "columns.h"
 #include "numbers.h"
 
 namespace jaxops {
