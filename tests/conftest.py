@@ -4,7 +4,7 @@ from importlib import metadata
 
 # Nearly all of the tests' time goes to tracing and compiling tiny programs. CI runs the hard
 # cases again with XLA_FLAGS empty, on optimised code.
-_FLAGS = "--xla_backend_optimization_level=0 --xla_disable_hlo_passes=fusion"
+_FLAGS = "--xla_backend_optimization_level=0"
 if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it has dropped
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
@@ -41,6 +41,12 @@ def pytest_configure(config):
         suppress_health_check=[HealthCheck.too_slow],
     )
     settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Flax and Equinox are slow to install, so the quick depth does without them."""
+    is_quick = config.getoption("--depth") == "quick"
+    return True if is_quick and collection_path.name == "test_clients.py" else None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -5,10 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 import jaxops
 from tests.helpers import assert_close
+
+pytestmark = pytest.mark.wide
 
 # Sets of six points, each labelled with the largest first coordinate in it.
 POINTS = np.random.default_rng(0).standard_normal((96, 3), "f")

@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -46,6 +47,7 @@ def worker():
         pickle.dump(results, file)
 
 
+@pytest.mark.wide
 def test_two_processes(tmp_path):
     run_on_two_hosts("from tests.test_distributed import worker; worker()", tmp_path)
     expected = jax.jit(jax.grad(loss))(WEIGHTS, POINTS, IDS)

@@ -86,6 +86,7 @@ def test_a_faulty_slice_spoils_no_other(implementation):
     )
 
 
+@pytest.mark.wide
 @both_paths
 def test_a_long_product_after_zeros(implementation):
     x = floats([0, 0] + [2] * 298)

@@ -182,7 +182,7 @@ def _ops_with(kind):
     ]
     names += ["gather_segment_reduce"] * (kind in ("sum", "mean", "max", "min"))
     names += {"sum": ["reduce_dot", "linear_recurrence"], "norm2": ["global_norm"]}.get(kind, [])
-    quick = (*QUICK, f"reduce_{kind}")
+    quick = QUICK if kind == "prod" else (*QUICK, f"reduce_{kind}")
     return [
         pytest.param(kind, name, marks=[] if name in quick else pytest.mark.wide)
         for name in names
