@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._ops.lines import Lines
+from jaxops._ops.lines import Lines, run_starts
 from jaxops._ops.numbers import NumberType, Wide
 from jaxops._ops.rescue import plain_or_wide
 from jaxops._ops.views import View
@@ -156,7 +156,7 @@ class Segments:
     def _sorted(self) -> tuple[Array, Array, Array]:
         """The order that sorts the rows, their ids in that order, and where those change."""
         ids, order = lax.sort_key_val(self.ids, lax.iota(np.int32, self.ids.shape[0]))
-        return order, ids, ids != jnp.roll(ids, 1)
+        return order, ids, run_starts(ids)
 
     def product(self, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jnp.integer):

@@ -94,6 +94,11 @@ class Lines:
         return lax.scan(double, values, 1 << jnp.arange(31, dtype=np.int32))[0]
 
 
+def run_starts(ids: Array) -> Array:
+    """Where each id differs from the one before. The first starts a run whatever this says."""
+    return ids != jnp.roll(ids, 1)
+
+
 def _multiply(earlier: Number, later: Number) -> Number:
     return later.times(earlier)
 

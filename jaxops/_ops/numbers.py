@@ -31,6 +31,8 @@ class Plain(NamedTuple):
     def times(self, other: "Plain") -> "Plain":
         return Plain(self.number * other.number)
 
+    times_or_zero = times
+
     def plus(self, other: "Plain") -> "Plain":
         return Plain(self.number + other.number)
 
@@ -78,6 +80,10 @@ class Wide(NamedTuple):
         return Wide(
             jnp.where(carries, mantissa / 2, mantissa), jnp.where(carries, exponent + 1, exponent)
         )
+
+    def times_or_zero(self, other: "Wide") -> "Wide":
+        """A last product, in which either zero erases a NaN."""
+        return Wide(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
     def plus(self, other: "Wide") -> "Wide":
         exponent = jnp.maximum(self.exponent, other.exponent)

@@ -158,7 +158,7 @@ class LinearRecurrence(Op[RecurrenceOptions]):
 
         def rule(lift: Lift) -> tuple[Array, Array, Array]:
             adjoint = problem.lines.adjoint(lift(problem.a), lift(grad))
-            da = adjoint.times(problem.previous_states(lift))
+            da = adjoint.times_or_zero(problem.previous_states(lift))
             return da.value(), adjoint.value(), problem.initial_gradient(lift, adjoint)
 
         return problem.gradients(*problem.solve(rule, grad))

@@ -13,7 +13,7 @@ from jaxops._core.kernels import run_kernel
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._ops import monoids
 from jaxops._ops.floats import widen
-from jaxops._ops.lines import Lines
+from jaxops._ops.lines import Lines, run_starts
 from jaxops._ops.views import View
 
 
@@ -24,7 +24,7 @@ class ScanOptions(NamedTuple):
 
 
 class _Scan(Op[ScanOptions]):
-    """The rules of a scan. Its operands are the data, and None or the rows that start a run."""
+    """The rules of a scan. Its operands are the data, and None or an id for each row."""
 
     def __init__(self, name: str, monoid: monoids.Monoid, doc: str) -> None:
         super().__init__(name, doc)
@@ -36,18 +36,17 @@ class _Scan(Op[ScanOptions]):
         return (check.numbers if self.monoid.keeps_integers else check.floats)(name, value)
 
     def _lay_out(
-        self, options: ScanOptions, x: Array, cuts: Array | None
+        self, options: ScanOptions, x: Array, ids: Array | None
     ) -> tuple[View, Lines, Array]:
         """An exclusive scan is the inclusive scan of shifted data, which cannot cancel."""
         view = View(x.shape, options.axes)
         x = view.merge(widen(x))
-        if cuts is not None:
-            cuts = cuts.reshape(x.shape[:1] + (1,) * (x.ndim - 1))
+        cuts = None if ids is None else jnp.expand_dims(run_starts(ids.ravel()), range(1, x.ndim))
         lines = Lines(view.axis, options.reverse, cuts)
         return view, lines, lines.shift(x, self.monoid.identity) if options.exclusive else x
 
-    def forward(self, options: ScanOptions, x: Array, cuts: Array | None) -> Results:
-        view, lines, data = self._lay_out(options, x, cuts)
+    def forward(self, options: ScanOptions, x: Array, ids: Array | None) -> Results:
+        view, lines, data = self._lay_out(options, x, ids)
         return [view.restore(self.monoid.scan(lines, data)).astype(x.dtype)]
 
     def backward(
@@ -56,16 +55,16 @@ class _Scan(Op[ScanOptions]):
         grad: Array,
         saved: Sequence[Array],
         x: Array,
-        cuts: Array | None,
+        ids: Array | None,
     ) -> Gradients:
-        view, lines, data = self._lay_out(options, x, cuts)
+        view, lines, data = self._lay_out(options, x, ids)
         dx = self.monoid.gradient(lines, data, view.merge(widen(grad)))
         return view.restore(lines.backwards().shift(dx, 0) if options.exclusive else dx), None
 
     def _tangent(
-        self, options: ScanOptions, tangents: Sequence[Any], x: Array, cuts: Array | None
+        self, options: ScanOptions, tangents: Sequence[Any], x: Array, ids: Array | None
     ) -> Array:
-        view, lines, data = self._lay_out(options, x, cuts)
+        view, lines, data = self._lay_out(options, x, ids)
         moved = view.merge(widen(tangents[0]))
         assert self.monoid.tangent is not None
         moved = lines.shift(moved, 0) if options.exclusive else moved
@@ -75,20 +74,20 @@ class _Scan(Op[ScanOptions]):
         return True
 
     def _run_kernel(
-        self, suffix: str, options: ScanOptions, cuts: Array | None, *arrays: Array
+        self, suffix: str, options: ScanOptions, ids: Array | None, *arrays: Array
     ) -> Array:
         view = View(arrays[0].shape, options.axes)
         inputs = [view.for_kernel(widen(array)) for array in arrays]
         name = self.monoid.kernel + suffix
-        if cuts is not None:
-            name, inputs = f"segment_{name}", [*inputs, cuts]
+        if ids is not None:
+            name, inputs = f"segment_{name}", [*inputs, run_starts(ids.ravel())]
         (result,) = run_kernel(
             name, inputs, [view.kernel_shape], options.exclusive, options.reverse
         )
         return view.restore(result)
 
-    def native_forward(self, options: ScanOptions, x: Array, cuts: Array | None) -> Results:
-        return [self._run_kernel("", options, cuts, x).astype(x.dtype)]
+    def native_forward(self, options: ScanOptions, x: Array, ids: Array | None) -> Results:
+        return [self._run_kernel("", options, ids, x).astype(x.dtype)]
 
     def native_backward(
         self,
@@ -96,10 +95,10 @@ class _Scan(Op[ScanOptions]):
         grad: Array,
         saved: Sequence[Array],
         x: Array,
-        cuts: Array | None,
+        ids: Array | None,
     ) -> Gradients:
         arrays = [grad] if self.forgets_data else [x, grad]
-        return self._run_kernel("_bp", options, cuts, *arrays), None
+        return self._run_kernel("_bp", options, ids, *arrays), None
 
 
 class Scan(_Scan):
@@ -187,11 +186,10 @@ class SegmentScan(_Scan):
         labels = check.ids_for(rows, ids)
         if not labels.ndim:
             raise ValueError(f"{check.op}: segment_ids must have an id for each row, got a scalar")
-        # Host ids are compared on the host, where 64 bits have not yet been cut to 32.
-        xp: Any = np if isinstance(labels, np.ndarray) else jnp
-        cuts = labels != xp.roll(labels, 1)
+        if isinstance(labels, np.ndarray):  # cut from 64 bits to 32, two ids might become equal
+            labels = np.cumsum(labels != np.roll(labels, 1), dtype=np.int32).reshape(labels.shape)
         flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
-        return Request(ScanOptions(tuple(range(labels.ndim)), *flags), (rows, cuts))
+        return Request(ScanOptions(tuple(range(labels.ndim)), *flags), (rows, labels))
 
 
 cumsum = Scan(

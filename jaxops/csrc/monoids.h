@@ -140,7 +140,7 @@ struct Recurrence : Monoid<M> {
   }
   static void retreat(Number& carry, const Link& before, const X* x, X* gradients) {
     const Number adjoint = carry + M::up(x[2]);
-    gradients[0] = M::down(erasing_product(adjoint, before));
+    gradients[0] = M::down(product_or_zero(adjoint, before));
     gradients[1] = M::down(adjoint);
     carry = erasing_product(M::up(x[0]), adjoint);
   }

@@ -87,6 +87,16 @@ JAXOPS_INLINE Doubles<N> erasing_product(const Doubles<N>& a, const Doubles<N>& 
   return zero_unless(a != 0, a * b);
 }
 
+// a * b, where either zero erases anything.
+template <int N>
+JAXOPS_INLINE Doubles<N> product_or_zero(const Doubles<N>& a, const Doubles<N>& b) {
+  return zero_unless((a != 0) & (b != 0), a * b);
+}
+template <int N>
+JAXOPS_INLINE Wide<N> product_or_zero(const Wide<N>& a, const Wide<N>& b) {
+  return {product_or_zero(a.mantissa, b.mantissa), a.exponent + b.exponent};
+}
+
 // The types of one run of a kernel: N lanes of data of type T, in doubles or with care.
 template <class T_, int N_, bool kCareful_>
 struct Math {
