@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +78,7 @@ class Slices:
     def size(self, dtype: DTypeLike) -> Array:
         if self.mask is None:
             length = self.view.length  # as a float, since it may not fit int32
-            value = length if jax.export.is_symbolic_dim(length) else float(length)
+            value: Any = length if jax.export.is_symbolic_dim(length) else float(length)
             return jnp.full(self.result_shape, value, dtype)
         return self.count(jnp.ones(self.shape, bool), dtype)
 

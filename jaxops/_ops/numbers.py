@@ -31,7 +31,8 @@ class Plain(NamedTuple):
     def times(self, other: "Plain") -> "Plain":
         return Plain(self.number * other.number)
 
-    times_or_zero = times
+    def times_or_zero(self, other: "Plain") -> "Plain":
+        return self.times(other)
 
     def plus(self, other: "Plain") -> "Plain":
         return Plain(self.number + other.number)
