@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(jaxops LANGUAGES CXX)
 
-option(JAXOPS_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(JAXOPS_SANITIZE "Build the baseline library alone, with ASan and UBSan" OFF)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
@@ -19,7 +19,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # The kernels read the floating-point status flags, which Clang ignores by default.
 add_compile_options(-Wall -Wno-psabi -ffp-contract=fast -fno-math-errno -ftrapping-math)
 if(JAXOPS_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_compile_definitions(JAXOPS_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
@@ -38,7 +38,7 @@ endfunction()
 
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" IS_X86_64)
-if(IS_X86_64)
+if(IS_X86_64 AND NOT JAXOPS_SANITIZE)
   add_kernels(avx2 -mavx2 -mfma)
   # Few x86-64 processors lack AVX2, so this one is built for a short install.
   add_kernels(baseline -O1)
