@@ -61,19 +61,13 @@ class Bundle {
 
   int64_t width() const { return width_; }
   int64_t steps() const { return steps_; }
-  // How many steps one `read` may span.
-  int64_t tile_steps() const {
-    if (is_packed_) return kPackedSteps;
-    constexpr int64_t kElements = 1 << 14;
-    return steps_ * width_ <= kElements ? steps_ : std::max<int64_t>(16, kElements / width_);
-  }
 
-  // A panel that starts at step `begin`, in which the first `n_inputs` inputs can be read.
+  // A panel that starts at step `begin`, in which the first `n_inputs` inputs can be read. If the
+  // bundle is packed, it spans no more than kPackedSteps.
   Panel<T> read(int64_t begin, int64_t end, int n_inputs) {
     if (!is_packed_) {
       Panel<T> panel = arrays_.moved_by(starts_[0] + begin * arrays_.stride);
-      panel.upcoming.fill(ceil_div(kPrefetchBytes, width_ * sizeof(T)) * arrays_.stride *
-                          sizeof(T));
+      panel.upcoming.fill(rows_ahead<T>(width_, arrays_.stride, 1));
       return panel;
     }
     Panel<T> panel = arrays_;

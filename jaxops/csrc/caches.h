@@ -18,6 +18,14 @@ JAXOPS_INLINE void prefetch_near(const void* pointer, int64_t bytes) {
   asm volatile("");  // or GCC takes the callers to have no effect, and drops them
 }
 
+// How many bytes away to prefetch, in a pass over rows `stride` apart that takes `at_once` of them
+// together. It trails by two lines: at a stride of whole pages, it would evict those in use.
+template <class T>
+int64_t rows_ahead(int64_t width, int64_t stride, int64_t at_once) {
+  const int64_t bytes = sizeof(T), blocks = (kPrefetchBytes - 1) / (at_once * width * bytes) + 1;
+  return blocks * at_once * stride * bytes - (stride * bytes % 4096 ? 0 : 128);
+}
+
 constexpr uintptr_t kNeverStream = ~uintptr_t{0};
 
 // What `store` takes for an output of `elements` in rows of `width`. An ordinary store first reads

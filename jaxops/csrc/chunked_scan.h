@@ -24,7 +24,8 @@ class ChunkedScan {
             std::clamp<int64_t>(steps_ * sequences_ / kPackedLanes / 8 * 8, 16, kPackedSteps - 16)),
         chunks_(ceil_div(steps_, chunk_)),
         whole_bundles_(ceil_div((chunks_ - 1) * sequences_, kPackedLanes)),
-        states_(vectors()) {}
+        states_(vectors()),
+        responses_(kBackward ? vectors() : 0) {}
 
   void run() {
     join_states();
@@ -90,9 +91,15 @@ class ChunkedScan {
   void join_states() {
     using Summary = typename R::Summary;
     const Scratch<typename Summary::State> summaries(vectors());
-    for_each_bundle([&](Bundle<T>& bundle, int64_t v, auto&) {
+    for_each_bundle([&](Bundle<T>& bundle, int64_t v, [[maybe_unused]] auto& sweep) {
+      constexpr bool kResponds = kBackward && !R::kCarryNeedsLinks;
+      const auto panel =
+          bundle.read(0, bundle.steps(), kResponds ? R::kBackwardInputs : R::kInputs);
       std::fill_n(&summaries[v], kBundleVectors, Summary::start(0));
-      sweep_forward<Summary, kLanes, false>(bundle, &summaries[v]);
+      advance_tile<Summary, kLanes, false>(panel, bundle.width(), bundle.steps(), &summaries[v]);
+      if constexpr (kResponds) {
+        sweep.respond(panel, bundle.width(), bundle.steps(), nullptr, &responses_[v]);
+      }
     });
     team_.run_ranges(sequences_, chunks_ * 8, [&](int64_t first, int64_t last) {
       for (int64_t sequence = first; sequence < last; ++sequence) {
@@ -107,11 +114,12 @@ class ChunkedScan {
   }
 
   Scratch<typename R::Number> join_carries() {
-    const Scratch<Response<typename R::Number>> responses(vectors());
-    for_each_bundle([&](Bundle<T>& bundle, int64_t v, auto& sweep) {
-      std::fill_n(&responses[v], kBundleVectors, Response<typename R::Number>{1.0, 0.0});
-      sweep.run(bundle, &states_[v], &responses[v]);
-    });
+    if constexpr (R::kCarryNeedsLinks) {
+      for_each_bundle([&](Bundle<T>& bundle, int64_t v, auto& sweep) {
+        const auto panel = bundle.read(0, bundle.steps(), R::kBackwardInputs);
+        sweep.respond(panel, bundle.width(), bundle.steps(), &states_[v], &responses_[v]);
+      });
+    }
     Scratch<typename R::Number> carries(vectors());
     team_.run_ranges(sequences_, chunks_ * 8, [&](int64_t first, int64_t last) {
       for (int64_t sequence = first; sequence < last; ++sequence) {
@@ -119,7 +127,7 @@ class ChunkedScan {
         for (int64_t chunk = chunks_ - 1; chunk >= 0; --chunk) {
           put(carries, place(sequence, chunk), carry);
           const auto response =
-              get<Response<typename Lane::Number>>(responses, place(sequence, chunk));
+              get<Response<typename Lane::Number>>(responses_, place(sequence, chunk));
           carry = Lane::amplify(response.gain, carry) + response.own;
         }
       }
@@ -131,6 +139,7 @@ class ChunkedScan {
   const ScanProblem<R, kBackward>& problem_;
   const int64_t sequences_, steps_, chunk_, chunks_, whole_bundles_;
   const Scratch<typename R::State> states_;
+  const Scratch<Response<typename R::Number>> responses_;
 };
 
 }  // namespace jaxops

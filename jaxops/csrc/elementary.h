@@ -45,20 +45,38 @@ constexpr double kExpFit[] = {1,           0.999999707,  0.499991492,
 template <class T, int kPower>
 constexpr T kExpCoefficient = sizeof(T) == 4 ? kExpFit[kPower] : inverse_factorial(kPower);
 
+// exp(x) where the result is a normal number, or NaN. `biased` is x / ln 2 + kExpRounder.
+template <class T>
+constexpr T kExpRounder = kRounder<T> + kExponentBias<T>;
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> exp_from(const Lanes<T, N>& x, const Lanes<T, N>& biased) {
+  constexpr T kLn2High = 0.693145751953125;  // few bits, so that its multiples are exact
+  constexpr T kLn2Low = 1.42860682030941723212e-6;
+  const Lanes<T, N> n = biased - kExpRounder<T>;
+  const Lanes<T, N> r =
+      kFusesProducts && sizeof(T) == 4 ? x - n * T(kLn2) : x - n * kLn2High - n * kLn2Low;
+  const Lanes<T, N> series =
+      polynomial<sizeof(T) == 4 ? 6 : 14>(r, [](auto i) { return kExpCoefficient<T, i>; });
+  return series * reinterpret<T>(bits_of(biased) << kMantissaBits<T>);
+}
+
 // exp(x) for x <= 0 or NaN. What would be subnormal is zero.
 template <class T, int N>
 JAXOPS_INLINE Lanes<T, N> exp_of_gap(const Lanes<T, N>& x) {
-  using X = Lanes<T, N>;
-  constexpr T kLn2High = 0.693145751953125;  // few bits, so that its multiples are exact
-  constexpr T kLn2Low = 1.42860682030941723212e-6;
   // Clamped there, the exponent's field is all zeros, and so is the result. NaN passes `max`.
-  const X clamped = max(T(-kExponentBias<T> * kLn2), x);
-  const X biased = clamped * T(1 / kLn2) + (kRounder<T> + kExponentBias<T>);
-  const X n = biased - (kRounder<T> + kExponentBias<T>);
-  const X r = clamped - n * kLn2High - n * kLn2Low;
-  const X series =
-      polynomial<sizeof(T) == 4 ? 6 : 14>(r, [](auto i) { return kExpCoefficient<T, i>; });
-  return series * reinterpret<T>(bits_of(biased) << kMantissaBits<T>);
+  const Lanes<T, N> clamped = max(T(-kExponentBias<T> * kLn2), x);
+  return exp_from(clamped, clamped * T(1 / kLn2) + kExpRounder<T>);
+}
+
+// exp(x) for -inf, NaN, and magnitudes below 64 (512 in doubles), where any number of results can
+// be summed. Any other x raises the overflow or the invalid flag.
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> exp_if_moderate(const Lanes<T, N>& x) {
+  constexpr T kStretch = sizeof(T) == 4 ? 0x1p122 : 0x1p1015;
+  const auto has_weight = x != -kInfinity<T>;
+  const Lanes<T, N> kept = zero_unless(has_weight, x), stretched = kept * kStretch;
+  return zero_unless(has_weight,
+                     exp_from(kept, stretched * T(1 / kLn2 / kStretch) + kExpRounder<T>));
 }
 
 // log(1 + x) for finite x >= 0, or NaN.

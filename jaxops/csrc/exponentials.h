@@ -35,15 +35,21 @@ struct ShiftedSum {
     peak = max(x, peak);
     return {decay, select(leads, 1, share)};
   }
-  // As `add`, and quicker in a long run, where few elements are new peaks.
-  void add_often_lower(const X& x) {
-    if constexpr (sizeof(X) == kVectorBytes && !M::kIsDouble) {
-      if (!any(x >= peak)) {
-        rest = rest + convert<double>(exp_of_gap(x - peak));
-        return;
-      }
+  // Finds the peak of a run first, so that each element costs little more than its exp.
+  void add(const X* run, int count) {
+    X top = peak, below = 0;
+    Count ties = 0;
+    for (int i = 0; i < count; ++i) top = max(run[i], top);
+    for (int i = 0; i < count; ++i) {
+      const auto is_below = run[i] != top;
+      below = below + zero_unless(is_below, exp_of_gap(run[i] - top));
+      ties = ties - ~is_below;
     }
-    add(x);
+    const X old_peak = zero_unless(top > peak, X(1));  // it joins the rest, and a tie leaves it
+    const X decay = exp_of_gap(gap_below(peak, top));
+    rest = (rest + convert<double>(old_peak)) * convert<double>(decay) +
+           convert<double>(M::template counted<T>(ties) - old_peak + below);
+    peak = top;
   }
   void merge(const ShiftedSum& other) {
     const D share = convert<double>(exp_of_gap(negative_abs(gap_below(other.peak, peak))));
@@ -60,15 +66,12 @@ template <class M>
 struct LogSumExp : Rule<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 3;
-  static constexpr bool kIsCostly = true;
+  static constexpr int kRun = 32;
+  static constexpr ColumnFold kColumnFold = kGathered;
   using State = ShiftedSum<M>;
   State start() const { return State::empty(); }
-  void add(State& state, const X* x) const {
-    if (this->settings.length > 500)
-      state.add_often_lower(x[0]);
-    else
-      state.add(x[0]);
-  }
+  void add(State& state, const X* x) const { state.add(x[0]); }
+  void add(State& state, const X* run, int count) const { state.add(run, count); }
   void merge(State& state, const State& other) const { state.merge(other); }
   Nothing finish(const State& state, const X*, X* results) const {
     results[0] = state.value();
@@ -96,7 +99,7 @@ struct LogSumExpBp : Rule<M> {
 };
 
 template <class M>
-struct Softmax : LogSumExp<M> {
+struct ShiftedSoftmax : LogSumExp<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 0;
   using Slope = typename LogSumExpBp<M>::Slope;
@@ -105,6 +108,22 @@ struct Softmax : LogSumExp<M> {
   }
   X map(const Slope& slope, const X* x) const { return LogSumExpBp<M>().map(slope, x); }
 };
+
+// Moderate scores need no shift, which leaves a plain sum.
+template <class M>
+struct UnshiftedSoftmax : Sum<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kResults = 0, kHazards = kOverflowHazards;
+  static constexpr ColumnFold kColumnFold = kMerged;
+  using Slope = X;
+  void add(Number& sum, const X* x) const { sum = sum + M::up(exp_if_moderate(x[0])); }
+  Slope finish(const Number& sum, const X*, X*) const { return M::down(select(sum == 0, 1, sum)); }
+  // A product with the inverse would not give exactly 1 for a lone row.
+  X map(const Slope& sum, const X* x) const { return exp_if_moderate(x[0]) / sum; }
+};
+
+template <class M>
+struct Softmax : std::conditional_t<M::kCareful, ShiftedSoftmax<M>, UnshiftedSoftmax<M>> {};
 
 // Its elements are the softmax and its gradient.
 template <class M>

@@ -1,7 +1,5 @@
-// Which segment each row belongs to, and the rows sorted by that.
+// Which segment each row belongs to.
 #pragma once
-
-#include <numeric>
 
 #include "call.h"
 #include "columns.h"
@@ -30,110 +28,68 @@ struct Grouping {
     }
     return !any(dropped);
   }
-
-  // Calls `visit(problem, begin, end)` for the part of a range of rows that is in each problem.
-  template <class F>
-  void by_problem(int64_t first, int64_t last, F visit) const {
-    while (first < last) {
-      const int64_t problem = first / rows, end = std::min(last, (problem + 1) * rows);
-      visit(problem, first, end);
-      first = end;
-    }
-  }
 };
+
+// Calls `visit(problem, begin, end)` for each problem's part of a range of items, `size` to each.
+template <class F>
+void for_each_problem(int64_t first, int64_t last, int64_t size, F visit) {
+  while (first < last) {
+    const int64_t problem = first / size, end = std::min(last, (problem + 1) * size);
+    visit(problem, first, end);
+    first = end;
+  }
+}
 
 inline Grouping grouping_by(const Buffer& ids, int64_t segments, int64_t width) {
   const int64_t batch = ids.leading(1), rows = ids.dim(0);
-  if (segments < 0 || segments > INT32_MAX || rows > UINT32_MAX) {
-    throw std::invalid_argument("needs fewer than 2**31 segments and 2**32 rows");
+  if (segments < 0 || segments > INT32_MAX || rows > INT32_MAX) {
+    throw std::invalid_argument("needs fewer than 2**31 segments and rows");
   }
   return {ids.as<int32_t>({batch, rows}), batch, rows, segments, width};
 }
 
-// The rows of one segment, in their first order. A row's number is `base + *i`.
-struct Members {
-  const uint32_t* begin;
-  const uint32_t* end;
-  const uint32_t* limit;  // the end of the last segment, up to which one may prefetch
-  int64_t base;
-};
-
-// A stable counting sort of the rows, with the dropped ones after the last segment. One thread
-// sorts each problem: several would fight over the same cache lines.
-class SortedRows {
+// A grouping in which work is in proportion to the rows. If there are far more segments than that,
+// each that has a row takes the number of its first one, and the others are left out.
+class DenseGrouping : public Grouping {
  public:
-  SortedRows(Team& team, const Grouping& grouping)
-      : grouping_(grouping),
-        starts_(checked_product({grouping.batch, grouping.segments + 3})),
-        order_(grouping.all_rows()) {
-    team.run_ranges(grouping.batch, grouping.rows + grouping.segments,
-                    [&](int64_t first, int64_t last) {
-                      for (int64_t problem = first; problem < last; ++problem) sort(problem);
-                    });
-  }
-
-  // `segment` may be the number of segments, for the dropped rows.
-  Members members(int64_t problem, int64_t segment) const {
-    const int64_t base = problem * grouping_.rows;
-    const uint32_t *order = order_.data() + base, *starts = starts_of(problem);
-    return {order + starts[segment], order + starts[segment + 1],
-            order + starts[grouping_.segments], base};
-  }
-
-  // Calls `visit(problem, first, last)` on ranges of segments that are about equally much work.
-  void for_each_range(Team& team,
-                      const std::function<void(int64_t, int64_t, int64_t)>& visit) const {
-    const int64_t work = grouping_.rows + grouping_.segments;
-    const int64_t shares = ceil_div(work * grouping_.width, kTaskElements);
-    const int64_t share = ceil_div(work, shares);
-    team.run_ranges(
-        grouping_.batch * shares, share * grouping_.width, [&](int64_t first, int64_t last) {
-          for (int64_t i = first; i < last; ++i) {
-            const int64_t problem = i / shares, done = i % shares * share;
-            visit(problem, segment_after(problem, done), segment_after(problem, done + share));
-          }
-        });
-  }
-
-  template <class T>
-  void fill_dropped(Team& team, T* output, T value) const {
-    team.run_ranges(grouping_.batch, grouping_.rows, [&](int64_t first, int64_t last) {
-      for (int64_t problem = first; problem < last; ++problem) {
-        const Members dropped = members(problem, grouping_.segments);
-        for (const uint32_t* i = dropped.begin; i < dropped.end; ++i) {
-          std::fill_n(output + (dropped.base + *i) * grouping_.width, grouping_.width, value);
-        }
-      }
+  DenseGrouping(Team& team, const Grouping& original) : Grouping(original), original_(original) {
+    if (!is_renumbered()) return;
+    segments = rows;
+    ids = numbers_.reserve(all_rows());
+    team.run_ranges(batch, rows, [&](int64_t first, int64_t last) {
+      Scratch<int32_t> table;
+      for (int64_t problem = first; problem < last; ++problem) renumber(problem, table);
     });
   }
 
+  bool is_renumbered() const { return original_.segments > 3 * original_.rows; }
+  int64_t all_original_segments() const { return original_.all_segments(); }
+  // A segment's original number, counted through the batch, or -1 if this number is not used.
+  int64_t original(int64_t problem, int64_t segment) const {
+    if (!is_renumbered()) return problem * segments + segment;
+    const int64_t row = problem * rows + segment;
+    return ids[row] == segment ? problem * original_.segments + original_.ids[row] : -1;
+  }
+
  private:
-  uint32_t* starts_of(int64_t problem) const {
-    return &starts_[problem * (grouping_.segments + 3)];
+  // `table` hashes an id to the first row that has it.
+  void renumber(int64_t problem, Scratch<int32_t>& table) const {
+    constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+    const int32_t* old_ids = original_.ids + problem * rows;
+    const int shift = __builtin_clzll(2 * rows + 1);
+    const uint64_t mask = ~uint64_t{0} >> shift;
+    std::fill_n(table.reserve(mask + 1), mask + 1, -1);
+    for (int64_t row = 0; row < rows; ++row) {
+      int32_t& number = numbers_[problem * rows + row] = -1;
+      if (!original_.keeps(old_ids[row])) continue;
+      uint64_t slot = old_ids[row] * kGoldenRatio >> shift;
+      while (table[slot] >= 0 && old_ids[table[slot]] != old_ids[row]) slot = (slot + 1) & mask;
+      number = table[slot] = table[slot] < 0 ? row : table[slot];
+    }
   }
 
-  void sort(int64_t problem) {
-    const int64_t rows = grouping_.rows;
-    const uint32_t segments = grouping_.segments;
-    const int32_t* ids = grouping_.ids + problem * rows;
-    const auto bucket = [=](int64_t row) { return std::min<uint32_t>(ids[row], segments); };
-    // Counted two places up and advanced one place up, each start ends in its own place.
-    uint32_t *starts = starts_of(problem), *order = order_.data() + problem * rows;
-    std::fill_n(starts, segments + int64_t{3}, 0);
-    for (int64_t row = 0; row < rows; ++row) ++starts[bucket(row) + 2];
-    std::partial_sum(starts, starts + segments + 3, starts);
-    for (int64_t row = 0; row < rows; ++row) order[starts[bucket(row) + 1]++] = row;
-  }
-
-  // The first segment with at least `work` rows and segments before it.
-  int64_t segment_after(int64_t problem, int64_t work) const {
-    const uint32_t* starts = starts_of(problem);
-    const auto is_before = [=](const uint32_t& start) { return start + (&start - starts) < work; };
-    return std::partition_point(starts, starts + grouping_.segments, is_before) - starts;
-  }
-
-  const Grouping grouping_;
-  Scratch<uint32_t> starts_, order_;
+  const Grouping original_;
+  Scratch<int32_t> numbers_;
 };
 
 }  // namespace jaxops

@@ -26,8 +26,10 @@ namespace jaxops {
 
 #ifdef __AVX2__
 constexpr int kVectorBytes = 32;
+constexpr bool kFusesProducts = true;  // whether a * b + c is rounded once
 #else
 constexpr int kVectorBytes = 16;
+constexpr bool kFusesProducts = false;
 #endif
 constexpr int kLanes = kVectorBytes / sizeof(float);
 
@@ -312,6 +314,11 @@ JAXOPS_INLINE Lanes<To, N> convert(const Lanes<T, N>& a) {
     Lanes<To, N> out;
     JAXOPS_EACH_REGISTER(out,
                          __builtin_ia32_cvtps2pd256(__builtin_ia32_vextractf128_ps256(a.r[0], k)))
+    return out;
+  } else if constexpr (std::is_same_v<T, int32_t> && std::is_same_v<To, double>) {
+    Lanes<To, N> out;
+    JAXOPS_EACH_REGISTER(out,
+                         __builtin_ia32_cvtdq2pd256(__builtin_ia32_vextractf128_si256(a.r[0], k)))
     return out;
   } else if constexpr (std::is_same_v<T, double> && std::is_same_v<To, float>) {
     Lanes<To, N> out;

@@ -125,9 +125,9 @@ template <class R, class F>
 void with_replies(const Call& call, const Edges& edges, Team& team, F use) {
   const BoundRule<R> bound(call, {kUsual, 0, -1}, kNotStored, edges.target_elements(), 1);
   const Messages<typename R::Math> messages(call, edges);
-  const auto slopes = SegmentRunner(team, bound, edges.by_target, messages).slopes();
+  SegmentRunner runner(team, bound, edges.by_target, messages);
   const int64_t vectors = Columns<R::Math::N>{edges.by_target.width}.vectors();
-  use(Replies<R>{bound.rule, messages, edges.by_target, slopes.data(), vectors});
+  use(Replies<R>{bound.rule, messages, runner.grouping(), runner.slopes(), vectors});
 }
 
 template <template <class> class RuleFor>
@@ -182,9 +182,10 @@ void weights_gradient(const Call& call) {
     auto* dweights = call.results.at(0).as<typename M::T>({grouping.all_rows()});
     with_replies<RuleFor<M>>(call, edges, team, [&](const auto& replies) {
       team.run_ranges(grouping.all_rows(), grouping.width, [&](int64_t first, int64_t last) {
-        grouping.by_problem(first, last, [&](int64_t problem, int64_t begin, int64_t end) {
-          dot_with_sources(replies, problem, begin, end, dweights);
-        });
+        for_each_problem(first, last, grouping.rows,
+                         [&](int64_t problem, int64_t begin, int64_t end) {
+                           dot_with_sources(replies, problem, begin, end, dweights);
+                         });
       });
     });
   });

@@ -117,7 +117,11 @@ struct Math {
       return convert<T>(number);
     }
   }
-  static Doubles<N> counted(const Count& count) { return convert<double>(count); }
+  // Counts are below 2^31, and signed numbers convert far more quickly.
+  template <class To = double>
+  static Lanes<To, N> counted(const Count& count) {
+    return convert<To>(reinterpret<std::make_signed_t<Bits<T>>>(count));
+  }
 
   // In a product, a zero wins over an infinity, but a NaN outlasts a zero.
   static Number factor(const X& x) {

@@ -32,6 +32,7 @@ template <class M>
 struct SumBp : Rule<M> {
   JAXOPS_USING_MATH;
   static constexpr int kElements = 0, kGiven = 1;
+  static constexpr bool kSlopeIsGiven = true;
   using Slope = X;
   Slope finish(Nothing, const X* given, X*) const { return given[0]; }
   X map(const Slope& slope, const X*) const { return slope; }
@@ -63,6 +64,7 @@ template <class M>
 struct MeanBp : SumBp<M> {
   JAXOPS_USING_MATH;
   static constexpr int kGiven = 3;
+  static constexpr bool kSlopeIsGiven = false;
   X finish(Nothing, const X* given, X*) const { return given[0] / given[2]; }
 };
 
@@ -85,7 +87,7 @@ template <class M, bool kOfMagnitude>
 struct Extreme : Rule<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 2;
-  static constexpr bool kIsCostly = true;
+  static constexpr ColumnFold kColumnFold = kGathered;
   struct State {
     X peak;
     Count ties;
@@ -103,8 +105,10 @@ struct Extreme : Rule<M> {
     state = {peak, (state.ties & (state.peak == peak)) + (other.ties & (other.peak == peak))};
   }
   Nothing finish(const State& state, const X*, X* results) const {
-    results[0] = select(is_nan(state.peak), kNaN<T>, state.peak * this->sign);
-    results[1] = convert<T>(state.ties);
+    const auto is_empty_segment = (state.ties == 0) & -Bits<T>{this->settings.of_segments()};
+    const X peak = select(is_empty_segment, std::numeric_limits<T>::lowest(), state.peak);
+    results[0] = select(is_nan(state.peak), kNaN<T>, peak * this->sign);
+    results[1] = M::template counted<T>(state.ties);
     return {};
   }
 };
@@ -221,7 +225,7 @@ struct Variance : Rule<M> {
     const X mean = M::down(M::up(state.origin) + distance);
     const X scale = scale_of(max(abs(mean), M::down(stdev)));
     const bool is_stdev = this->settings.variant == kStdev;
-    const T undefined = this->settings.length < 0 ? 0 : kNaN<T>;
+    const T undefined = this->settings.of_segments() ? 0 : kNaN<T>;
     results[0] = select(convert<T>(weight) == 0, undefined, M::down(is_stdev ? stdev : variance));
     results[1] = scale;
     results[2] = mean / scale;

@@ -16,10 +16,15 @@ namespace jaxops {
 
 enum Variant { kUsual, kMinimum, kOverRoot, kStdev };
 
+// How a single column of rows is folded: row by row, or with a vector of rows at a time, which is
+// added to their gathered states, or to fresh ones that are then merged in.
+enum ColumnFold { kOneByOne, kGathered, kMerged };
+
 struct Settings {
   Variant variant;
   double option;  // ddof, or whether to clip the average norm
   double length;  // of a slice; negative for segments
+  bool of_segments() const { return length < 0; }
 };
 
 struct Nothing {
@@ -35,7 +40,9 @@ struct Rule {
   // Doubles have room for the sums and squares of float32 data, but not for those of float64.
   static constexpr int kIfDouble = M::kIsDouble ? kRangeHazards : kNoHazards;
   static constexpr typename M::T kDropped = 0;  // the output of an element in no group
-  static constexpr bool kIsCostly = false;      // whether `add` is worth gathering states for
+  static constexpr int kRun = 0;  // if not 0, `add` also takes a run of up to this many vectors
+  static constexpr ColumnFold kColumnFold = kOneByOne;
+  static constexpr bool kSlopeIsGiven = false;  // whether `finish` only copies the first input
   using State = Nothing;
   using Slope = Nothing;
 
@@ -68,6 +75,21 @@ JAXOPS_INLINE std::array<Lanes<T, N>, kCount> load_each(const std::array<const T
     if (N > 1) prefetch_near(arrays[i] + at, upcoming);
   });
   return values;
+}
+
+// Folds the elements that `load(i)` gives, for each i below `count`.
+template <class R, class Load>
+JAXOPS_INLINE void add_each(const R& rule, typename R::State& state, int64_t count, Load load) {
+  if constexpr (R::kRun == 0) {
+    for (int64_t i = 0; i < count; ++i) rule.add(state, load(i).data());
+  } else {
+    typename R::X run[R::kRun];
+    for (int64_t done = 0; done < count; done += R::kRun) {
+      const int size = std::min<int64_t>(R::kRun, count - done);
+      for (int i = 0; i < size; ++i) run[i] = load(done + i)[0];
+      rule.add(state, run, size);
+    }
+  }
 }
 
 // A rule with its arrays. A call's inputs are those for elements, then those for groups, and its
@@ -121,6 +143,14 @@ struct BoundRule {
           finish(kFolds<R> ? states[v] : typename R::State{}, start + columns.offset(v));
       if constexpr (kMaps<R>) slopes[v] = slope;
     }
+  }
+
+  // Gives the groups from `first` to `last` the results of having no elements.
+  void finish_empty(int64_t first, int64_t last) const {
+    std::array<X, R::kResults> outputs;
+    rule.finish(rule.start(), nullptr, outputs.data());
+    for (int i = 0; i < R::kResults; ++i)
+      std::fill(results[i] + first, results[i] + last, outputs[i][0]);
   }
 
   R rule;

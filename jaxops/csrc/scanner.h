@@ -1,7 +1,7 @@
 // A scan's arrays, and the scan of whole sequences by one thread.
 #pragma once
 
-#include "sweeps.h"
+#include "backward_sweep.h"
 #include "view.h"
 
 namespace jaxops {

@@ -31,8 +31,9 @@ void scan_slices(const Call& call, ScanOptions options) {
                         }
                       });
     } else if (view.length < kShortLength) {
-      team.run_ranges(view.slices(), view.length,
-                      [&](int64_t first, int64_t last) { scan_short(problem, first, last); });
+      team.run_ranges(view.slices(), view.length, [&](int64_t first, int64_t last) {
+        scan_short_sequences(problem, first, last);
+      });
     } else if (view.slices() < kPackedLanes && view.length >= 64) {
       ChunkedScan<RuleFor, M, kBackward>(team, problem).run();
     } else {
@@ -56,6 +57,7 @@ void scan_runs(const Call& call, ScanOptions options) {
   const uint8_t* cuts = call.inputs.back().as<uint8_t>({rows});
   const auto next_run = [&](int64_t row, int64_t limit) {
     if (row >= limit) return limit;
+    if (cuts[row]) return row;
     const void* cut = std::memchr(cuts + row, 1, limit - row);
     return cut ? static_cast<const uint8_t*>(cut) - cuts : limit;
   };
@@ -65,11 +67,15 @@ void scan_runs(const Call& call, ScanOptions options) {
     // A task scans the runs that start within its rows, wherever they end.
     team.run_ranges(rows, view.inner, [&](int64_t first, int64_t last) {
       Scanner scanner(problem);
-      int64_t limit =
-          ceil_div(first, view.length) * view.length;  // where a problem of the batch ends
+      // Where a problem of the batch ends.
+      int64_t limit = ceil_div(first, view.length) * view.length;
       for (int64_t row = next_run(first, std::min(limit, last)), end; row < last; row = end) {
         if (row == limit) limit += view.length;
         end = next_run(row + 1, limit);
+        if (end - row < kShortLength) {
+          scan_short_run(problem, row, end - row);
+          continue;
+        }
         for (int64_t strip = 0; strip < strips.count(); ++strip) {
           scanner.scan_columns(row * view.inner + strips.first(strip), end - row,
                                strips.size(strip), 0);

@@ -6,9 +6,9 @@
 #pragma once
 
 #include "dispatch.h"
-#include "grouping.h"
 #include "rule.h"
 #include "single_column.h"
+#include "sorted_rows.h"
 
 namespace jaxops {
 
@@ -50,30 +50,45 @@ class SegmentRunner {
                 const Source& source)
       : team_(team),
         bound_(bound),
-        grouping_(grouping),
+        grouping_(team, grouping),
         source_(source),
         vectors_(Columns<N>{grouping.width}.vectors()),
         policy_(store_policy<typename R::T>(grouping.all_rows() * grouping.width,
                                             N == 1 ? 16 : grouping.width)) {}
 
+  // What the tables are indexed by.
+  const Grouping& grouping() const { return grouping_; }
+
   void run() {
+    if constexpr (R::kResults > 0) {
+      if (grouping_.is_renumbered()) {
+        team_.run_ranges(grouping_.all_original_segments() * grouping_.width, 1,
+                         [&](int64_t first, int64_t last) { bound_.finish_empty(first, last); });
+      }
+    }
     if constexpr (kFolds<R> && N > 1) {
       // Beyond a core's own cache, reading rows out of order beats updating states out of order.
       // Stored rows stream so much faster that they are sorted only if one thread would take all.
       if (!fits_cache<State>() && (!kRowsAreStored || count_parts() == 1)) return run_sorted();
     }
-    const Scratch<Slope> slopes = this->slopes();
+    [[maybe_unused]] const Slope* slopes = this->slopes();
     if constexpr (kMaps<R>) {
       team_.run_ranges(grouping_.all_rows(), grouping_.width, [&](int64_t first, int64_t last) {
-        grouping_.by_problem(first, last, [&](int64_t problem, int64_t begin, int64_t end) {
-          map_rows(problem, begin, end, slopes.data() + problem * table_size());
-        });
+        for_each_problem(first, last, grouping_.rows,
+                         [&](int64_t problem, int64_t begin, int64_t end) {
+                           map_rows(problem, begin, end, slopes + problem * table_size());
+                         });
       });
     }
   }
 
   // Folds the rows into tables of states, and finishes those into a slope for each vector.
-  Scratch<Slope> slopes() {
+  const Slope* slopes() {
+    if constexpr (R::kSlopeIsGiven) {
+      if (tables_are_flat() && address_of(bound_.given[0]) % alignof(Slope) == 0) {
+        return reinterpret_cast<const Slope*>(bound_.given[0]);
+      }
+    }
     const int64_t parts = kFolds<R> ? count_parts() : 0, size = table_size();
     const Scratch<State> tables(checked_product({grouping_.batch, parts, size}));
     if constexpr (kFolds<R>) {
@@ -87,18 +102,23 @@ class SegmentRunner {
         }
       });
     }
-    Scratch<Slope> slopes(kMaps<R> ? grouping_.batch * size : 0);
+    slopes_.reserve(kMaps<R> ? grouping_.batch * size : 0);
     const int64_t cost = grouping_.width * (parts + 1);
     team_.run_ranges(grouping_.all_segments(), cost, [&](int64_t first, int64_t last) {
-      finish_segments(first, last, parts, tables.data(), slopes.data());
+      for_each_problem(first, last, grouping_.segments,
+                       [&](int64_t problem, int64_t begin, int64_t end) {
+                         finish_segments(problem, begin, end, parts, tables.data());
+                       });
     });
-    return slopes;
+    return slopes_.data();
   }
 
  private:
   static constexpr bool kRowsAreStored = std::is_same_v<Source, StoredRows<R>>;
 
   int64_t table_size() const { return grouping_.segments * vectors_; }
+  // Whether a table has the layout of the segments' own arrays.
+  bool tables_are_flat() const { return grouping_.width % N == 0 && !grouping_.is_renumbered(); }
   template <class Item>
   bool fits_cache() const {
     return table_size() * sizeof(Item) <= 1 << 19;
@@ -145,7 +165,7 @@ class SegmentRunner {
 
   template <bool kWanted>
   auto single_column() const {
-    if constexpr (kWanted && N == 1 && kRowsAreStored && !R::Math::kCareful) {
+    if constexpr (kWanted && N == 1 && kRowsAreStored) {
       return SingleColumn<R>(bound_, grouping_);
     } else {
       return NoSingleColumn();
@@ -155,7 +175,7 @@ class SegmentRunner {
   JAXOPS_LOOP void fold_rows(int64_t problem, int64_t begin, int64_t end, State* table) const {
     const R rule = bound_.rule;
     const Source source = source_;
-    const auto column = single_column<R::kIsCostly>();
+    const auto column = single_column<R::kColumnFold != kOneByOne>();
     std::fill_n(table, table_size(), rule.start());
     for_each_row(
         begin, end, table, [&](int64_t i) { return column.fold(i, table); },
@@ -164,34 +184,39 @@ class SegmentRunner {
         });
   }
 
-  template <class Row>
-  static void fold_row(const R& rule, Columns<N> columns, State* states, const Row& row) {
-    for (int64_t v = 0; v < columns.vectors(); ++v)
-      rule.add(states[v], row(v, columns.offset(v)).data());
-  }
-
-  void finish_segments(int64_t first, int64_t last, int64_t parts, State* tables,
-                       Slope* slopes) const {
-    const Columns<N> columns{grouping_.width};
-    int64_t problem = first / grouping_.segments;
-    for (int64_t segment = first; segment < last; ++segment) {
-      problem += segment == (problem + 1) * grouping_.segments;
-      State* states = nullptr;
-      if constexpr (kFolds<R>) {
-        states = tables + problem * (parts - 1) * table_size() + segment * vectors_;
-        for (int64_t part = 1; part < parts; ++part)
-          merge_row(states, states + part * table_size());
-      }
-      bound_.finish_row(segment * columns.width, columns, states,
-                        kMaps<R> ? slopes + segment * vectors_ : nullptr);
+  template <class... Row>
+  static void fold_row(const R& rule, Columns<N> columns, State* states, const Row&... row) {
+    for (int64_t v = 0; v < columns.vectors(); ++v) {
+      State state = states[v];
+      (rule.add(state, row(v, columns.offset(v)).data()), ...);
+      states[v] = state;
     }
   }
 
-  JAXOPS_LOOP void merge_row(State* states, const State* others) const {
-    for (int64_t v = 0; v < vectors_; ++v) bound_.rule.merge(states[v], others[v]);
+  // `begin` and `end` count segments through the batch.
+  void finish_segments(int64_t problem, int64_t begin, int64_t end, int64_t parts,
+                       State* tables) const {
+    const int64_t at_once = tables_are_flat() ? end - begin : 1;
+    for (int64_t segment = begin; segment < end; segment += at_once) {
+      const int64_t original = grouping_.original(problem, segment - problem * grouping_.segments);
+      if (original < 0) continue;
+      State* states = nullptr;
+      if constexpr (kFolds<R>) {
+        states = tables + problem * (parts - 1) * table_size() + segment * vectors_;
+        for (int64_t part = 1; part < parts; ++part) {
+          merge_row(states, states + part * table_size(), at_once * vectors_);
+        }
+      }
+      bound_.finish_row(original * grouping_.width, {at_once * grouping_.width}, states,
+                        kMaps<R> ? &slopes_[segment * vectors_] : nullptr);
+    }
   }
 
-  JAXOPS_LOOP void map_rows(int64_t problem, int64_t begin, int64_t end, Slope* table) const {
+  JAXOPS_LOOP void merge_row(State* states, const State* others, int64_t vectors) const {
+    for (int64_t v = 0; v < vectors; ++v) bound_.rule.merge(states[v], others[v]);
+  }
+
+  JAXOPS_LOOP void map_rows(int64_t problem, int64_t begin, int64_t end, const Slope* table) const {
     const R rule = bound_.rule;
     const Source source = source_;
     const auto column = single_column<true>();
@@ -231,19 +256,26 @@ class SegmentRunner {
 
   JAXOPS_LOOP void run_segment(int64_t problem, int64_t segment, Members members, State* states,
                                Slope* slopes) const {
+    const int64_t original = grouping_.original(problem, segment);
+    if (original < 0) return;
     const R rule = bound_.rule;
     Source source = source_;
     if constexpr (kRowsAreStored) source.upcoming = 0;
     const Columns<N> columns{grouping_.width};
-    std::fill_n(states, columns.vectors(), rule.start());
-    for (const uint32_t* i = members.begin; i < members.end; ++i) {
+    const auto take = [&](const uint32_t* i) {
       if (members.limit - i > 4 * kRowsAhead) {
         source.prefetch_ids(members.base + i[4 * kRowsAhead]);
         source.prefetch(problem, members.base + i[kRowsAhead]);
       }
-      fold_row(rule, columns, states, source.row(problem, members.base + *i));
+      return source.row(problem, members.base + *i);
+    };
+    std::fill_n(states, columns.vectors(), rule.start());
+    const uint32_t* i = members.begin;
+    for (; !R::Math::kCareful && members.end - i >= 4; i += 4) {
+      fold_row(rule, columns, states, take(i), take(i + 1), take(i + 2), take(i + 3));
     }
-    const int64_t start = (problem * grouping_.segments + segment) * columns.width;
+    for (; i < members.end; ++i) fold_row(rule, columns, states, take(i));
+    const int64_t start = original * columns.width;
     bound_.finish_row(start, columns, states, slopes);
     if constexpr (kMaps<R>) {
       for (const uint32_t* i = members.begin; i < members.end; ++i) {
@@ -256,10 +288,11 @@ class SegmentRunner {
 
   Team& team_;
   const BoundRule<R>& bound_;
-  const Grouping grouping_;
+  const DenseGrouping grouping_;
   const Source source_;
   const int64_t vectors_;
   const uintptr_t policy_;
+  Scratch<Slope> slopes_;
 };
 
 }  // namespace jaxops

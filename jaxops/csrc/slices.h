@@ -42,14 +42,14 @@ class ColumnLayout {
     const BoundRule<R> bound = bound_;
     const auto columns = this->columns(block);
     const int64_t start = view_.start_of(first_slice(block)), stride = view_.inner;
+    const int64_t upcoming = rows_ahead<typename R::T>(columns.width, stride, kRowsAtOnce);
     std::fill_n(states, columns.vectors(), bound.rule.start());
     for (int64_t row = begin; row < end; row += kRowsAtOnce) {
-      const int64_t last = std::min(end, row + kRowsAtOnce);
       for (int64_t v = 0; v < columns.vectors(); ++v) {
         State state = states[v];
-        for (int64_t t = row; t < last; ++t) {
-          bound.rule.add(state, bound.load(start + t * stride + columns.offset(v)).data());
-        }
+        add_each(bound.rule, state, std::min(end - row, kRowsAtOnce), [&](int64_t t) {
+          return bound.load(start + (row + t) * stride + columns.offset(v), upcoming);
+        });
         states[v] = state;
       }
     }
@@ -69,7 +69,7 @@ class ColumnLayout {
   }
 
  private:
-  static constexpr int64_t kRowsAtOnce = 4 / std::max(R::kElements, 1);
+  static constexpr int64_t kRowsAtOnce = R::kRun ? 8 : 4 / std::max(R::kElements, 1);
 
   Columns<kLanes> columns(int64_t block) const { return {strips_.size(block % strips_.count())}; }
   int64_t first_slice(int64_t block) const {
@@ -110,21 +110,19 @@ class RowLayout {
     const Starts starts = starts_of(block);
     State merged = bound.rule.start();
     if (is_contiguous(end - begin)) {
-      const int64_t whole = begin + (end - begin) / kLanes * kLanes;
+      const int64_t vectors = (end - begin) / kLanes;
       State states[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
         State state = bound.rule.start();
-        const int64_t last = starts[lane] + (lane < count(block) ? whole : begin);
-        for (int64_t at = starts[lane] + begin; at < last; at += kLanes) {
-          bound.rule.add(state, bound.load(at).data());
-        }
+        add_each(bound.rule, state, lane < count(block) ? vectors : 0,
+                 [&](int64_t v) { return bound.load(starts[lane] + begin + v * kLanes); });
         states[lane] = state;
       }
       merge_lanes<1>(bound.rule, states);
       merged = states[0];
-      begin = whole;
+      begin += vectors * kLanes;
     }
-    for (int64_t t = begin; t < end; ++t) bound.rule.add(merged, gather(starts, t).data());
+    add_each(bound.rule, merged, end - begin, [&](int64_t t) { return gather(starts, begin + t); });
     *result = merged;
   }
 
