@@ -7,7 +7,8 @@ from jaxops._ops.clipping import (
     clip_by_norm,
     clip_by_norm_bp,
 )
-from jaxops._ops.dense import reduce_dot, reduce_dot_bp, xw_plus_b, xw_plus_b_bp
+from jaxops._ops.dense import xw_plus_b, xw_plus_b_bp
+from jaxops._ops.dot import reduce_dot, reduce_dot_bp
 from jaxops._ops.messages import gather_segment_reduce, gather_segment_reduce_bp
 from jaxops._ops.recurrence import linear_recurrence, linear_recurrence_bp
 from jaxops._ops.reductions import (

@@ -43,7 +43,7 @@ def test_is_a_custom_vjp(record):
 def test_an_unsorted_name_is_the_same_op(name):
     alias, op = getattr(jaxops, name), getattr(jaxops, name.removeprefix("unsorted_"))
     assert type(alias) is type(op)
-    assert alias.reducer is op.reducer
+    assert alias.rules is op.rules
 
 
 def test_the_custom_vjp_holds_the_real_rules():

@@ -133,6 +133,14 @@ def test_outputs_large_enough_to_bypass_the_caches(dtype, x64):
         assert np.array_equal(jaxops.segment_sum_bp(data, ids, data[:99]), expected)
 
 
+def test_a_backward_scan_of_several_tiles():
+    """Factors of 2 and 1/2 in turn, so that every product and sum is exact."""
+    x = np.resize(np.float32([2, 0.5]), 70_003)[:, None] + np.zeros(16, "f")
+    grad = np.random.default_rng(0).integers(-3, 4, x.shape)
+    following = np.cumsum((grad * x.cumprod(0))[::-1], 0)[::-1]
+    assert np.array_equal(jaxops.cumprod_bp(x, grad.astype("f"), 0), following / x)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_exp_and_log_to_a_few_units_in_the_last_place(dtype, x64):
     gaps = -np.geomspace(1e-6, 80, 20_000).astype(dtype)

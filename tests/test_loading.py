@@ -54,4 +54,4 @@ jax.ffi.register_ffi_target = refuse"""
 
 def test_an_unknown_instruction_set_is_refused():
     with pytest.raises(AssertionError, match="JAXOPS_INSTRUCTION_SET is 'mmx'; this machine has"):
-        run_python("import jaxops; jaxops.cumsum([1.0])", JAXOPS_INSTRUCTION_SET="mmx")
+        run_python("import jaxops; jaxops.cumsum([1.0, 2.0])", JAXOPS_INSTRUCTION_SET="mmx")

@@ -29,8 +29,11 @@ class Binding:
         self, op: "Op[Any]", options: Any, implementation: str | None, operands: Sequence[Any]
     ) -> None:
         self.op, self.options = op, options
-        self.has_kernel = implementation != "xla" and op.kernel_applies(options, operands)
+        has_kernel = op.kernel_applies(options, operands)
         self.native_required = implementation == "native"
+        self.may_use_kernel = self.native_required or (
+            implementation is None and has_kernel and op.prefers_kernel(options, *operands)
+        )
         self.n_forgotten = int(op.forgets_data)
 
         leaves, self.operand_tree = jax.tree.flatten(tuple(operands))
@@ -38,7 +41,7 @@ class Binding:
         self.operand_specs = [spec_of(leaf) for leaf in leaves]
 
         # The kernel's call gives the same types as the portable rule, and is quicker to trace.
-        rule = op.native_forward if op.kernel_applies(options, operands) else op.forward
+        rule = op.native_forward if has_kernel else op.forward
         output, *saved = jax.eval_shape(
             functools.partial(rule, options), *self.operand_tree.unflatten(self.operand_types)
         )
@@ -139,7 +142,7 @@ class Binding:
             name,
             outline=with_result_specs(lambda *_: _zeros(types), specs),
             portable=with_result_specs(portable, specs),
-            native=with_result_specs(native, specs) if native and self.has_kernel else None,
+            native=with_result_specs(native, specs) if native and self.may_use_kernel else None,
             native_required=self.native_required,
             transparent=self.op.transparent,
         )

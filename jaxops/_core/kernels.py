@@ -77,6 +77,11 @@ def loaded_or_warn() -> bool:
     return has_native_kernels()
 
 
+def can_count(size: int) -> bool:
+    """Whether a group may have this many elements: the kernels count in int32."""
+    return jax.export.is_symbolic_dim(size) or size < 2**31
+
+
 def run_kernel(
     name: str, inputs: Sequence[Array], shapes: Sequence[tuple[int, ...]], *options: int
 ) -> list[Array]:

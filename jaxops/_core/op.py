@@ -66,6 +66,10 @@ class Op(jax.custom_vjp, Generic[Options]):
         """Whether `native_forward` and `native_backward` serve these floating-point operands."""
         return False
 
+    def prefers_kernel(self, options: Options, *operands: Any) -> bool:
+        """Whether the kernel is the faster path, so that `implementation=None` takes it."""
+        return True
+
     def native_forward(self, options: Options, *operands: Any) -> Results:
         raise NotImplementedError
 
@@ -136,11 +140,8 @@ class Op(jax.custom_vjp, Generic[Options]):
     def _check_implementation(
         self, name: str, request: Request[Options], implementation: Implementation
     ) -> None:
-        if not isinstance(implementation, str | None) or implementation not in (
-            None,
-            "xla",
-            "native",
-        ):
+        is_named = isinstance(implementation, str) and implementation in ("xla", "native")
+        if implementation is not None and not is_named:
             raise ValueError(
                 f"{name}: implementation must be None, 'xla' or 'native', got {implementation!r}"
             )

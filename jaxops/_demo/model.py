@@ -11,7 +11,8 @@ from jax import Array
 from jaxops._core.op import Implementation
 from jaxops._demo.digits import Digits
 from jaxops._ops.clipping import clip_by_norm
-from jaxops._ops.dense import reduce_dot, xw_plus_b
+from jaxops._ops.dense import xw_plus_b
+from jaxops._ops.dot import reduce_dot
 from jaxops._ops.scans import cumprod
 from jaxops._ops.segments import unsorted_segment_max
 

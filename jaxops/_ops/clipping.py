@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast, wide_dtype
+from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast, is_half, wide_dtype
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import run_kernel
 from jaxops._core.op import Implementation, Op, Request, public_bp
@@ -130,6 +130,9 @@ class Clip(Op[ClipOptions]):
 
     def has_kernel(self, options: ClipOptions, *operands: Any) -> bool:
         return True
+
+    def prefers_kernel(self, options: ClipOptions, x: Array, bound: Array) -> bool:
+        return not is_half(x) and View(x.shape, options.axes).length != 1
 
     def native_forward(self, options: ClipOptions, x: Array, bound: Array) -> Results:
         view = View(x.shape, options.axes)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxops._ops.lines import Lines, run_starts
 from jaxops._ops.numbers import NumberType, Wide
-from jaxops._ops.rescue import plain_or_wide
+from jaxops._ops.rescue import plain_or_wide, running_products
 from jaxops._ops.views import View
 
 
@@ -165,10 +165,7 @@ class Segments:
         order, ids, cuts = self._sorted()
         lines = Lines(0, cuts=self._as_column(cuts))
         is_last = Lines(0, reverse=True).shift(cuts, True)
-        rows = self.keep(x, 1)[order]
-        products = plain_or_wide(
-            lambda number: lines.products(number.of(rows)).value(), lines, rows
-        )
+        products = running_products(lines, self.keep(x, 1)[order])
         return self._scatter("set", products, 1, jnp.where(is_last, ids, -1))
 
     def product_of_others(self, x: Array, factor: Array) -> Array:

@@ -1,6 +1,7 @@
 """Parallel scans along an axis, for the portable path."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,6 +26,10 @@ class Lines:
 
     def backwards(self) -> "Lines":
         return dataclasses.replace(self, reverse=not self.reverse)
+
+    def steps(self, x: Array) -> int:
+        """How many times a scan of `x` combines two values."""
+        return math.prod(size - (axis == self.axis) for axis, size in enumerate(x.shape))
 
     def shift(self, values: Tree, fill: Any) -> Tree:
         """Each element's predecessor, and `fill` for those that have none."""

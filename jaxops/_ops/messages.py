@@ -9,13 +9,13 @@ from jax import Array
 
 from jaxops._core.arguments import Arguments, ArrayLike, as_int32_ids, promoted_dtype, wide_dtype
 from jaxops._core.binding import Gradients, Results
-from jaxops._core.kernels import run_kernel
+from jaxops._core.kernels import can_count, run_kernel
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._core.sharding import Spec
 from jaxops._ops import reducers
 from jaxops._ops.floats import widen
 from jaxops._ops.groups import Segments
-from jaxops._ops.segments import SegmentOptions, as_matrix, checked_fill, fill_gradient, finished
+from jaxops._ops.segment_op import SegmentOptions, as_matrix, checked_fill, fill_gradient, finished
 
 ReductionName = Literal["sum", "mean", "max", "min"]
 _REDUCERS = {
@@ -57,8 +57,8 @@ class _Graph:
     def messages(self) -> Array:
         return self.weighted(self.sources.spread(self.data))
 
-    def results(self, measured: Sequence[Array]) -> Results:
-        return finished(self.reducer, measured, self.fill, self.result_dtype)
+    def results(self, measured: Sequence[Array], by_kernel: bool = False) -> Results:
+        return finished(self.reducer, measured, self.fill, self.result_dtype, by_kernel)
 
     def gradients(
         self, ddata: Array, dweights: Array | None, grad: Array, saved: Sequence[Array]
@@ -176,14 +176,15 @@ class GatherSegmentReduce(Op[SegmentOptions]):
             dweights = (dmessages * rows).sum(range(1, rows.ndim))
         return graph.gradients(graph.sources.sum(graph.weighted(dmessages)), dweights, grad, saved)
 
-    def has_kernel(self, options: SegmentOptions, *operands: Any) -> bool:
-        return True
+    def has_kernel(self, options: SegmentOptions, data: Array, sources: Array, *_: Any) -> bool:
+        return can_count(sources.size)
 
     def native_forward(self, options: SegmentOptions, *operands: Any) -> Results:
         graph, count = _Graph(options, *operands), options.num_segments
         shapes = [(count, as_matrix(graph.data).shape[1])] * options.reducer.n_results
         measured = graph.run_kernel("", [], shapes)
-        return graph.results([x.reshape(count, *graph.data.shape[1:]) for x in measured])
+        measured = [x.reshape(count, *graph.data.shape[1:]) for x in measured]
+        return graph.results(measured, by_kernel=True)
 
     def native_backward(
         self, options: SegmentOptions, grad: Array, saved: Sequence[Array], *operands: Any

@@ -1,23 +1,19 @@
 """The portable rules of the inclusive scans. Arrays arrive in float32 or wider."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._ops.floats import HEADROOM, gap_below, reciprocal_or_zero
 from jaxops._ops.lines import Lines
 from jaxops._ops.numbers import NumberType
-from jaxops._ops.rescue import plain_or_wide, quick_or_careful
+from jaxops._ops.rescue import plain_or_wide, quick_or_careful, running_products
+from jaxops._ops.ruled import Rules
 
 
-class Monoid:
+class Monoid(Rules):
     kernel: str
     identity: float
     keeps_integers = True
-    is_linear = False
-    # (lines, x, x's tangent) -> the scan's tangent, where `gradient` is not linear in form.
-    tangent: Callable[[Lines, Array, Array], Array] | None = None
 
     def scan(self, lines: Lines, x: Array) -> Array:
         raise NotImplementedError
@@ -36,7 +32,7 @@ class Sum(Monoid):
         if jnp.issubdtype(x.dtype, jnp.integer):
             return sums
         return quick_or_careful(
-            jnp.isfinite(sums), sums, lambda: lines.sums(x / HEADROOM) * HEADROOM, x.size
+            jnp.isfinite(sums), sums, lambda: lines.sums(x / HEADROOM) * HEADROOM, lines.steps(x)
         )
 
     def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
@@ -50,7 +46,7 @@ class Product(Monoid):
     def scan(self, lines: Lines, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jnp.integer):
             return lines.scan(lax.mul, x, 1)
-        return plain_or_wide(lambda number: lines.products(number.of(x)).value(), lines, x)
+        return running_products(lines, x)
 
     def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
         # What came before, times what follows: dividing the product by x would fail at a zero.

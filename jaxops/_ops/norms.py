@@ -32,7 +32,8 @@ def scaled_norm(parts: Parts) -> tuple[Array, Array]:
     limit = largest_exponent(squares.dtype)
     is_sound = jnp.isfinite(squares) & (squares > 2.0 ** -(limit // 2))
     quick = jnp.zeros_like(squares), jnp.sqrt(squares)
-    exponent, root = quick_or_careful(is_sound, quick, rescaled, sum(x.size for _, x in parts))
+    steps = sum(x.size for _, x in parts) - squares.size
+    exponent, root = quick_or_careful(is_sound, quick, rescaled, steps)
     final = jnp.clip(exponent + exponent_of(root), -limit, limit)
     return power_of_two(final), root * power_of_two(exponent - final)
 

@@ -5,7 +5,7 @@ zeros for the dropped elements.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -22,22 +22,19 @@ from jaxops._ops.floats import (
 from jaxops._ops.groups import Groups
 from jaxops._ops.norms import directions, scaled_norm
 from jaxops._ops.rescue import quick_or_careful
+from jaxops._ops.ruled import Rules
 
 
 @dataclasses.dataclass(frozen=True)
-class Reducer:
+class Reducer(Rules):
     """`measure` gives `n_results` arrays of the groups' shape: the result, then what `gradient`
     needs. The kernel of the same name in `csrc/reducers.h` gives the same ones.
     """
 
     kernel: ClassVar[str | None] = None
     n_results: ClassVar[int] = 1
-    keeps_integers: ClassVar[bool] = False
-    is_linear: ClassVar[bool] = False
     # A value that changes nothing when it joins a group, if there is one.
     neutral: ClassVar[float | None] = None
-    # (groups, x, x's tangent) -> the result's tangent, where `gradient` is not linear in form.
-    tangent: ClassVar[Callable[..., Array] | None] = None
 
     ddof: int = 0
 
@@ -54,10 +51,12 @@ class Reducer:
 
 def _divided_sum(groups: Groups, x: Array, divisor: Array | float) -> Array:
     """`sum(x) / divisor`, even where a partial sum overflows."""
+
+    def rescaled() -> Array:
+        return groups.sum(x / HEADROOM) / divisor * HEADROOM
+
     quick = groups.sum(x) / divisor
-    return quick_or_careful(
-        jnp.isfinite(quick), quick, lambda: groups.sum(x / HEADROOM) / divisor * HEADROOM, x.size
-    )
+    return quick_or_careful(jnp.isfinite(quick), quick, rescaled, x.size - quick.size)
 
 
 class Sum(Reducer):
@@ -195,7 +194,7 @@ class SquaredNorm(Reducer):
         def rescaled() -> Array:  # squares that underflow one by one may add up to a number
             return groups.sum(jnp.square(x * opaque(HEADROOM, x))) / HEADROOM**2
 
-        return [quick_or_careful(is_sound, quick, rescaled, x.size)]
+        return [quick_or_careful(is_sound, quick, rescaled, x.size - quick.size)]
 
     def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
         return x * groups.spread(grad) * 2

@@ -1,22 +1,21 @@
 """Reductions over axes."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array
 
-from jaxops._core.arguments import Arguments, ArrayLike, Axis, is_float
+from jaxops._core.arguments import Arguments, ArrayLike, Axis, is_float, is_half
 from jaxops._core.binding import Gradients, Results
-from jaxops._core.kernels import run_kernel
-from jaxops._core.op import Implementation, Op, Request, public_bp
+from jaxops._core.kernels import can_count, run_kernel
+from jaxops._core.op import Implementation, Request, public_bp
 from jaxops._core.sharding import Spec, reduced_spec
 from jaxops._ops import reducers
 from jaxops._ops.floats import widen
 from jaxops._ops.groups import Slices
 from jaxops._ops.reducers import Reducer
+from jaxops._ops.ruled import RuledOp
 
 # Over axes, XLA runs these at memory speed.
 _LEFT_TO_XLA = (reducers.Sum, reducers.Mean)
@@ -31,14 +30,8 @@ class ReductionOptions(NamedTuple):
         return Slices(x.shape, self.axes, self.keepdims, mask)
 
 
-class _Reduction(Op[ReductionOptions]):
+class _Reduction(RuledOp[ReductionOptions, Reducer]):
     """The rules of a reduction. Its operands are the data, and a mask or None."""
-
-    def __init__(self, name: str, reducer: Reducer, doc: str) -> None:
-        super().__init__(name, doc)
-        self.reducer = reducer
-        self.forgets_data = reducer.is_linear
-        self.tangent = self._tangent if reducer.tangent else None
 
     def _request(
         self,
@@ -49,13 +42,13 @@ class _Reduction(Op[ReductionOptions]):
         where: ArrayLike | None,
         ddof: int = 0,
     ) -> Request[ReductionOptions]:
-        data = (check.numbers if self.reducer.keeps_integers else check.floats)("x", x)
+        data = self.checked_data(check, "x", x)
         mask = None if where is None else check.array("where", where)
         if mask is not None:
             if mask.dtype != bool:
                 raise TypeError(f"{check.op}: where must hold booleans, got {mask.dtype}")
             check.require_broadcast("where", mask, data.shape, "x")
-        reducer = dataclasses.replace(self.reducer, ddof=check.count("ddof", ddof))
+        reducer = dataclasses.replace(self.rules, ddof=check.count("ddof", ddof))
         axes = check.axes(axis, data.ndim)
         return Request(
             ReductionOptions(reducer, axes, check.flag("keepdims", keepdims)), (data, mask)
@@ -79,23 +72,25 @@ class _Reduction(Op[ReductionOptions]):
         dx = options.reducer.gradient(slices, slices.keep(widen(x)), widen(grad), saved)
         return slices.keep(dx), None
 
-    def _tangent(
-        self, options: ReductionOptions, tangents: Sequence[Any], x: Array, mask: Array | None
+    def push(
+        self, rule: Callable[..., Array], options: ReductionOptions, moved: Array, *operands: Any
     ) -> Array:
-        assert options.reducer.tangent is not None
-        return options.reducer.tangent(options.slices(x, mask), widen(x), widen(tangents[0]))
+        return rule(options.slices(*operands), widen(operands[0]), widen(moved))
 
     def has_kernel(self, options: ReductionOptions, x: Array, mask: Array | None) -> bool:
-        length = math.prod(x.shape[axis] for axis in options.axes)
         return (
-            self.reducer.kernel is not None
-            and not isinstance(self.reducer, _LEFT_TO_XLA)
-            and (mask is None or self.reducer.neutral is not None)
-            and (jax.export.is_symbolic_dim(length) or length < 2**31)  # kernels count in int32
+            self.rules.kernel is not None
+            and not isinstance(self.rules, _LEFT_TO_XLA)
+            and (mask is None or self.rules.neutral is not None)
+            and can_count(options.slices(x, mask).view.length)
         )
 
+    def prefers_kernel(self, options: ReductionOptions, x: Array, mask: Array | None) -> bool:
+        fuses_better = is_half(x) or options.slices(x, mask).view.length == 1
+        return not fuses_better or isinstance(self.rules, reducers.Product)
+
     def _kernel_data(self, slices: Slices, x: Array) -> Array:
-        return slices.view.for_kernel(slices.keep(widen(x), self.reducer.neutral or 0))
+        return slices.view.for_kernel(slices.keep(widen(x), self.rules.neutral or 0))
 
     def native_forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
         slices, reducer = options.slices(x, mask), options.reducer
@@ -117,7 +112,7 @@ class _Reduction(Op[ReductionOptions]):
         view = slices.view
         given = [array.reshape(view.slices_shape) for array in (widen(grad), *saved)]
         inputs = [self._kernel_data(slices, x), *given]
-        (dx,) = run_kernel(f"reduce_{self.reducer.kernel}_bp", inputs, [view.kernel_shape])
+        (dx,) = run_kernel(f"reduce_{self.rules.kernel}_bp", inputs, [view.kernel_shape])
         return slices.keep(view.restore(dx)), None
 
     def output_spec(self, options: ReductionOptions, x: Spec, mask: Spec | None) -> Spec:

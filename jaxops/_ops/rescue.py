@@ -13,7 +13,7 @@ from jaxops._ops.numbers import NumberType, Plain, Wide
 
 Tree = TypeVar("Tree")
 
-# Up to this many elements, the careful form costs less than a branch around it.
+# Up to this many steps, the careful form costs less than a branch around it.
 _BRANCH_THRESHOLD = 256
 _MODERATE = 2.0**20
 
@@ -29,17 +29,17 @@ def _in_every_example(size: int, is_batched: Any, flags: Array) -> tuple[Array, 
     return _everywhere(flags), False
 
 
-def _is_small(size: int) -> bool:
-    return isinstance(size, int) and size <= _BRANCH_THRESHOLD
+def _are_few(steps: int) -> bool:
+    return isinstance(steps, int) and steps <= _BRANCH_THRESHOLD
 
 
-def quick_or_careful(is_sound: Array, quick: Tree, careful: Callable[[], Tree], size: int) -> Tree:
-    """Take `quick` where it is sound and `careful()`, a pass over `size` elements, elsewhere."""
+def quick_or_careful(is_sound: Array, quick: Tree, careful: Callable[[], Tree], steps: int) -> Tree:
+    """Take `quick` where it is sound, and elsewhere `careful()`, which makes `steps` additions."""
 
     def mend() -> Tree:
         return jax.tree.map(lambda a, b: jnp.where(is_sound, a, b), quick, careful())
 
-    return mend() if _is_small(size) else lax.cond(_everywhere(is_sound), lambda: quick, mend)
+    return mend() if _are_few(steps) else lax.cond(_everywhere(is_sound), lambda: quick, mend)
 
 
 def plain_or_wide(
@@ -52,7 +52,7 @@ def plain_or_wide(
     are an op's second ones, always run in plain floats.
     """
     quick = rule(Plain)
-    if _is_small(factors.size):
+    if _are_few(lines.steps(factors)):
         return with_derivatives_of(quick, rule(Wide))
 
     def is_moderate(x: Array) -> Array:
@@ -67,3 +67,7 @@ def plain_or_wide(
     is_sound = _everywhere(shrinks | is_steady)
     chosen = lax.cond(is_sound, lambda: lax.stop_gradient(quick), lambda: rule(Wide))
     return with_derivatives_of(quick, chosen)
+
+
+def running_products(lines: Lines, x: Array) -> Array:
+    return plain_or_wide(lambda number: lines.products(number.of(x)).value(), lines, x)

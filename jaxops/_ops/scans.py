@@ -1,6 +1,6 @@
 """Running sums, products and log-sum-exps: along axes, or within packed segments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,10 +10,11 @@ from jax import Array
 from jaxops._core.arguments import Arguments, ArrayLike, Axis
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import run_kernel
-from jaxops._core.op import Implementation, Op, Request, public_bp
+from jaxops._core.op import Implementation, Request, public_bp
 from jaxops._ops import monoids
 from jaxops._ops.floats import widen
 from jaxops._ops.lines import Lines, run_starts
+from jaxops._ops.ruled import RuledOp
 from jaxops._ops.views import View
 
 
@@ -23,17 +24,8 @@ class ScanOptions(NamedTuple):
     reverse: bool
 
 
-class _Scan(Op[ScanOptions]):
+class _Scan(RuledOp[ScanOptions, monoids.Monoid]):
     """The rules of a scan. Its operands are the data, and None or an id for each row."""
-
-    def __init__(self, name: str, monoid: monoids.Monoid, doc: str) -> None:
-        super().__init__(name, doc)
-        self.monoid = monoid
-        self.forgets_data = monoid.is_linear
-        self.tangent = self._tangent if monoid.tangent else None
-
-    def _data(self, check: Arguments, name: str, value: ArrayLike) -> Any:
-        return (check.numbers if self.monoid.keeps_integers else check.floats)(name, value)
 
     def _lay_out(
         self, options: ScanOptions, x: Array, ids: Array | None
@@ -43,11 +35,11 @@ class _Scan(Op[ScanOptions]):
         x = view.merge(widen(x))
         cuts = None if ids is None else jnp.expand_dims(run_starts(ids.ravel()), range(1, x.ndim))
         lines = Lines(view.axis, options.reverse, cuts)
-        return view, lines, lines.shift(x, self.monoid.identity) if options.exclusive else x
+        return view, lines, lines.shift(x, self.rules.identity) if options.exclusive else x
 
     def forward(self, options: ScanOptions, x: Array, ids: Array | None) -> Results:
         view, lines, data = self._lay_out(options, x, ids)
-        return [view.restore(self.monoid.scan(lines, data)).astype(x.dtype)]
+        return [view.restore(self.rules.scan(lines, data)).astype(x.dtype)]
 
     def backward(
         self,
@@ -58,27 +50,29 @@ class _Scan(Op[ScanOptions]):
         ids: Array | None,
     ) -> Gradients:
         view, lines, data = self._lay_out(options, x, ids)
-        dx = self.monoid.gradient(lines, data, view.merge(widen(grad)))
+        dx = self.rules.gradient(lines, data, view.merge(widen(grad)))
         return view.restore(lines.backwards().shift(dx, 0) if options.exclusive else dx), None
 
-    def _tangent(
-        self, options: ScanOptions, tangents: Sequence[Any], x: Array, ids: Array | None
+    def push(
+        self, rule: Callable[..., Array], options: ScanOptions, moved: Array, *operands: Any
     ) -> Array:
-        view, lines, data = self._lay_out(options, x, ids)
-        moved = view.merge(widen(tangents[0]))
-        assert self.monoid.tangent is not None
+        view, lines, data = self._lay_out(options, *operands)
+        moved = view.merge(widen(moved))
         moved = lines.shift(moved, 0) if options.exclusive else moved
-        return view.restore(self.monoid.tangent(lines, data, moved))
+        return view.restore(rule(lines, data, moved))
 
     def has_kernel(self, options: ScanOptions, *operands: Any) -> bool:
         return True
+
+    def prefers_kernel(self, options: ScanOptions, x: Array, ids: Array | None) -> bool:
+        return View(x.shape, options.axes).length != 1
 
     def _run_kernel(
         self, suffix: str, options: ScanOptions, ids: Array | None, *arrays: Array
     ) -> Array:
         view = View(arrays[0].shape, options.axes)
         inputs = [view.for_kernel(widen(array)) for array in arrays]
-        name = self.monoid.kernel + suffix
+        name = self.rules.kernel + suffix
         if ids is not None:
             name, inputs = f"segment_{name}", [*inputs, run_starts(ids.ravel())]
         (result,) = run_kernel(
@@ -139,7 +133,7 @@ class Scan(_Scan):
     def _request(
         self, check: Arguments, x: ArrayLike, axis: Axis, exclusive: bool, reverse: bool
     ) -> Request[ScanOptions]:
-        data = self._data(check, "x", x)
+        data = self.checked_data(check, "x", x)
         flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
         return Request(ScanOptions(check.axes(axis, data.ndim), *flags), (data, None))
 
@@ -182,7 +176,7 @@ class SegmentScan(_Scan):
     def _request(
         self, check: Arguments, data: ArrayLike, ids: ArrayLike, exclusive: bool, reverse: bool
     ) -> Request[ScanOptions]:
-        rows = self._data(check, "data", data)
+        rows = self.checked_data(check, "data", data)
         labels = check.ids_for(rows, ids)
         if not labels.ndim:
             raise ValueError(f"{check.op}: segment_ids must have an id for each row, got a scalar")

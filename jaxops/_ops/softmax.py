@@ -12,7 +12,8 @@ from jaxops._core.op import public_bp
 from jaxops._core.sharding import Spec
 from jaxops._ops.floats import gap_below
 from jaxops._ops.reducers import LogSumExp
-from jaxops._ops.segments import SegmentOptions, SegmentReduction, as_matrix, grouped
+from jaxops._ops.segment_op import SegmentOptions, as_matrix, grouped
+from jaxops._ops.segments import SegmentReduction
 
 _LOGSUMEXP = LogSumExp()
 

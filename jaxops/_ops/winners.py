@@ -10,13 +10,13 @@ from jaxops._core.arguments import ArrayLike
 from jaxops._core.binding import Results
 from jaxops._core.op import Implementation
 from jaxops._ops import reducers
-from jaxops._ops.segments import SegmentOp, SegmentOptions, grouped
+from jaxops._ops.segment_op import SegmentOp, SegmentOptions, grouped
 
 _NO_ROW = np.iinfo(np.int32).max
 
 
 class SegmentWinner(SegmentOp):
-    reducer: reducers.Max
+    rules: reducers.Max
 
     def __call__(
         self,
@@ -35,13 +35,13 @@ class SegmentWinner(SegmentOp):
 
     def forward(self, options: SegmentOptions, data: Array, ids: Array, fill: Any) -> Results:
         segments, rows = grouped(options, ids, data)
-        wins = (rows == segments.spread(self.reducer.extreme(segments, rows))) | jnp.isnan(rows)
+        wins = (rows == segments.spread(self.rules.extreme(segments, rows))) | jnp.isnan(rows)
         first = segments.min(
             jnp.where(wins, lax.broadcasted_iota(np.int32, rows.shape, 0), _NO_ROW)
         )
         return [jnp.where(first == _NO_ROW, -1, first)]
 
-    def has_kernel(self, options: SegmentOptions, *operands: Any) -> bool:
+    def has_kernel(self, options: SegmentOptions, data: Array, ids: Array, fill: Any) -> bool:
         return False
 
 

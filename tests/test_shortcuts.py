@@ -1,0 +1,94 @@
+"""The shortcuts that the kernels take for some values and shapes, and leave for others."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests import numpy_ops
+from tests.helpers import assert_close, kernel_calls, random_like, split, value_and_vjp
+from tests.records import BY_NAME, Sample, each
+
+inf, nan = np.inf, np.nan
+SPARSE = ["segment_mean", "segment_max", "segment_softmax", "gather_segment_reduce"]
+
+
+def assert_like_plain_jax(record, sample):
+    ours, plain = (value_and_vjp(f, sample)(*split(sample)) for f in (record.op, record.plain))
+    assert_close(ours, plain)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(300, 1), (3000, 35)])
+@each(map(BY_NAME.get, SPARSE), quick=["segment_max"])
+def test_far_more_segments_than_rows(record, rows, width, x64):
+    rng, count = np.random.default_rng(0), 7 * rows
+    ids = rng.choice([-1, count, *rng.integers(count, size=rows // 3)], rows)
+    sample = Sample(data=rng.standard_normal((rows, width)), segment_ids=ids, num_segments=count)
+    if record.name == "gather_segment_reduce":
+        edges = {"source_ids": rng.integers(count, size=rows), "weights": rng.random(rows)}
+        sample = sample.replace(data=rng.standard_normal((count, width)), **edges)
+    if record.name == "segment_max":
+        sample = sample.replace(fill_value=0.0)
+    assert_like_plain_jax(record, sample)
+
+
+def test_each_example_numbers_its_own_sparse_segments():
+    rng = np.random.default_rng(0)
+    data, ids = rng.standard_normal((3, 20, 9), "f"), rng.integers(-1, 8, (3, 20)) * 30
+    means, pull = jax.vjp(lambda x: jax.vmap(jaxops.segment_mean, (0, 0, None))(x, ids, 200), data)
+    grad = random_like(means)
+    members = ids[:, None] == np.arange(200)[:, None]
+    shares = members / np.maximum(members.sum(2, keepdims=True), 1)
+    assert_close((means, pull(grad)), (shares @ data, shares.transpose(0, 2, 1) @ grad))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("width", [1, 9])
+def test_softmax_on_each_side_of_the_scores_that_need_no_shift(width, dtype, x64):
+    rng = np.random.default_rng(0)
+    ids = rng.integers(6, size=200)
+    scores = rng.uniform(-1, 1, (200, width))
+    scores[::7] = -inf
+    for size in (0, 62, 64, 87, 100, 510, 512, 708, 800, 1e9):
+        for offset in (size, -size):
+            data = (scores + offset * (ids == 2)[:, None]).astype(dtype)
+            wide = data.astype(float)
+            peaks = np.array([wide[ids == index].max(0) for index in range(6)])
+            expected = numpy_ops.segment_softmax(wide - peaks[ids], ids, 6)
+            assert_close(jaxops.segment_softmax(data, ids, 6), expected, of_largest=0)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_logsumexp_of_long_slices_with_a_late_peak(axis):
+    rows = np.zeros((9, 1000))
+    rows[0] = np.arange(1000)  # each run of elements has a new peak
+    rows[1, [3, 700, 999]] = 200
+    rows[2, [3, 700]] = inf
+    rows[3, 700] = nan
+    rows[4] = -inf
+    rows[5, :900] = -inf
+    rows[6, 1:] = -30
+    expected = [999 - np.log1p(-1 / np.e), 200 + np.log(3), inf, nan, -inf, np.log(100)]
+    expected += [np.log1p(999 * np.exp(-30)), np.log(1000), np.log(1000)]
+    result = jaxops.reduce_logsumexp(np.float32(rows if axis else rows.T), axis)
+    assert_close(result, np.array(expected), of_largest=0)
+
+
+@pytest.mark.parametrize(("width", "backwards"), [(1, False), (11, True)])
+@each(map(BY_NAME.get, ["segment_cumprod", "segment_cumlogsumexp"]), quick=["segment_cumprod"])
+def test_runs_of_every_short_length(record, width, backwards, x64):
+    ids = np.repeat(np.arange(10), [1, 7, 2, 8, 3, 1, 9, 4, 6, 5])
+    data = np.random.default_rng(0).standard_normal((len(ids), width))
+    options = {"exclusive": backwards, "reverse": backwards}
+    assert_like_plain_jax(record, Sample(data=data, segment_ids=ids, **options))
+
+
+@pytest.mark.parametrize("op", [jaxops.cumprod, jaxops.reduce_norm2])
+def test_an_axis_of_one_element_stays_in_xla_unless_the_kernel_is_asked_for(op):
+    def calls(implementation):
+        lowered = jax.jit(lambda x: op(x, 1, implementation=implementation)).lower(jnp.ones((9, 1)))
+        return kernel_calls(lowered.as_text())
+
+    assert not calls(None)
+    assert calls("native")
