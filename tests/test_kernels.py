@@ -18,7 +18,7 @@ from tests.records import BY_NAME, WITH_KERNELS, Sample, each
 VIEWS = [
     (37, 5, 1),  # rows shorter than a vector
     (21, 1, 3),
-    (45, 531, 1),  # several bundles of several tiles, with tails
+    (11, 4203, 1),  # several bundles of several tiles, with tails
     (1, 77, 1),
     (3, 70_001, 1),  # few and long: chunks, pieces and threads
     (2, 1500, 3),  # narrower than a vector

@@ -59,6 +59,27 @@ def test_softmax_on_each_side_of_the_scores_that_need_no_shift(width, dtype, x64
             assert_close(jaxops.segment_softmax(data, ids, 6), expected, of_largest=0)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_logsumexp_on_each_side_of_the_peaks_that_need_no_shift(axis, dtype, x64):
+    """One odd slice sends a whole call to the careful pass, so each gets a call of its own."""
+    rows = np.random.default_rng(0).uniform(-3, 0, (9, 77))
+    odd_rows = [rows[4] + peak for peak in (-800, -100, -86, -41, -39, 2, 63, 65, 88, 100, 800)]
+    for peak in (0, 1e-4, -0.9, 1.1, -39, 63):  # each with a rest far below it, and with none
+        odd_rows += [np.r_[peak, rest + peak + rows[4, 1:]] for rest in (-12, -25, -inf)]
+    odd_rows += [np.r_[rows[4, 1:], nan], np.r_[nan, rows[4, 1:]]]
+    for odd in odd_rows:
+        rows[4] = odd
+        wide = rows.astype(dtype).astype(float)
+        ordered = np.sort(wide, 1)
+        expected = ordered[:, -1] + np.log1p(np.exp(ordered[:, :-1] - ordered[:, -1:]).sum(1))
+        shares = np.exp(wide - expected[:, None])
+        x = np.moveaxis(wide, 1, axis).astype(dtype)
+        result, pull = jax.vjp(lambda x: jaxops.reduce_logsumexp(x, axis), x)
+        assert_close(result, expected, of_largest=0)
+        assert_close(pull(np.ones(9, dtype))[0], np.moveaxis(shares, 1, axis))
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_logsumexp_of_long_slices_with_a_late_peak(axis):
     rows = np.zeros((9, 1000))

@@ -132,7 +132,7 @@ class Clip(Op[ClipOptions]):
         return True
 
     def prefers_kernel(self, options: ClipOptions, x: Array, bound: Array) -> bool:
-        return not is_half(x) and View(x.shape, options.axes).length != 1
+        return not is_half(x)
 
     def native_forward(self, options: ClipOptions, x: Array, bound: Array) -> Results:
         view = View(x.shape, options.axes)

@@ -178,9 +178,6 @@ class LinearRecurrence(Op[RecurrenceOptions]):
     def has_kernel(self, options: RecurrenceOptions, *operands: Any) -> bool:
         return True
 
-    def prefers_kernel(self, options: RecurrenceOptions, a: Array, b: Array, initial: Any) -> bool:
-        return b.shape[options.axis] != 1
-
     def native_forward(self, options: RecurrenceOptions, *operands: Any) -> Results:
         problem = _Problem(options, *operands)
         shapes = [problem.view.kernel_shape]

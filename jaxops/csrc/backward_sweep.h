@@ -30,6 +30,7 @@ class BackwardSweep {
     const int64_t width = bundle.width(), vectors = Columns<N>{width}.vectors();
     const int64_t tile = tile_steps(bundle);
     const int64_t tiles = tile == bundle.steps() ? 1 : ceil_div(bundle.steps(), tile);
+    reserve_notes(width, tile);
     State* checkpoints = checkpoints_.reserve(tiles * vectors);
     std::copy_n(starts, vectors, checkpoints);
     for (int64_t i = 1; i < tiles; ++i) {
@@ -53,6 +54,7 @@ class BackwardSweep {
   void respond(const Panel<T>& panel, int64_t width, int64_t steps, const State* starts,
                Response<Number>* responses) {
     const int64_t vectors = Columns<N>{width}.vectors();
+    reserve_notes(width, steps);
     if constexpr (R::kCarryNeedsLinks) {
       std::copy_n(starts, vectors, checkpoints_.reserve(vectors));
       take_notes(panel, width, steps, checkpoints_.data());
@@ -74,75 +76,75 @@ class BackwardSweep {
     return std::min(bundle.steps(), std::max<int64_t>(16, kElements / bundle.width()));
   }
 
-  // Calls `visit(size, block, t)` for each block, which starts at step `t`. Those at the end that
-  // would be partial are single steps.
+  void reserve_notes(int64_t width, int64_t steps) {
+    notes_.reserve((steps / kBlock + kBlock) * Columns<N>{width}.vectors());
+  }
+
+  // Calls `visit(size, note, v, at)` for each block of each vector `v`, whose first step is `at`.
+  // The blocks at the end that would be partial are single steps.
   template <bool kBackwards, class F>
-  static void for_each_block(int64_t steps, F visit) {
-    const int64_t whole = steps / kBlock, blocks = whole + steps % kBlock;
-    for (int64_t i = 0; i < blocks; ++i) {
-      const int64_t block = kBackwards ? blocks - 1 - i : i;
-      if (kBlock == 1 || block < whole) {
-        visit(std::integral_constant<int, kBlock>(), block, block * kBlock);
-      } else {
-        visit(std::integral_constant<int, 1>(), block, whole * kBlock + block - whole);
+  static void for_each_block(Columns<N> columns, int64_t steps, int64_t stride, Note* notes,
+                             F visit) {
+    const int64_t whole = steps / kBlock, vectors = columns.vectors();
+    const auto blocks = [&](auto size, int64_t first, int64_t count) {
+      for (int64_t done = 0; done < count; ++done) {
+        const int64_t i = kBackwards ? count - 1 - done : done;
+        const int64_t at = (first * kBlock + i * size) * stride;
+        Note* const row = notes + (first + i) * vectors;
+        for (int64_t v = 0; v < vectors; ++v) visit(size, row[v], v, at + columns.offset(v));
       }
-    }
+    };
+    if constexpr (!kBackwards) blocks(std::integral_constant<int, kBlock>(), 0, whole);
+    if constexpr (kBlock > 1) blocks(std::integral_constant<int, 1>(), whole, steps % kBlock);
+    if constexpr (kBackwards) blocks(std::integral_constant<int, kBlock>(), 0, whole);
   }
 
   JAXOPS_LOOP void take_notes(const Panel<T> panel, int64_t width, int64_t steps, State* states) {
-    const Columns<N> columns{width};
-    Note* const all_notes = notes_.reserve((steps / kBlock + kBlock) * columns.vectors());
-    for_each_block<false>(steps, [&](auto size, int64_t block, int64_t t) {
-      Note* notes = all_notes + block * columns.vectors();
-      for (int64_t v = 0; v < columns.vectors(); ++v) {
-        State state = states[v];
-        if constexpr (kReplays) notes[v] = state;
-        unroll<size>([&](auto i) {
-          const int64_t at = (t + i) * panel.stride + columns.offset(v);
-          [[maybe_unused]] const auto link =
-              R::advance(state, load_step<X, R::kInputs>(panel, at).data());
-          if constexpr (!kReplays) notes[v] = link;
-        });
-        states[v] = state;
-      }
-    });
+    const auto visit = [&](auto size, Note& note, int64_t v, int64_t at) {
+      State state = states[v];
+      if constexpr (kReplays) note = state;
+      unroll<size>([&](auto i) {
+        [[maybe_unused]] const auto link =
+            R::advance(state, load_step<X, R::kInputs>(panel, at + i * panel.stride).data());
+        if constexpr (!kReplays) note = link;
+      });
+      states[v] = state;
+    };
+    for_each_block<false>({width}, steps, panel.stride, notes_.data(), visit);
   }
 
   template <class Carry>
   JAXOPS_LOOP void retreat(const Panel<T> panel, int64_t width, int64_t steps,
                            Carry* carries) const {
     constexpr bool kWrites = std::is_same_v<Carry, Number>;
-    const Columns<N> columns{width};
-    const Note* const notes = notes_.data();
-    for_each_block<true>(steps, [&](auto size, int64_t block, int64_t t) {
+    const auto visit = [&](auto size, const Note& note, int64_t v, int64_t first) {
       constexpr int kSize = size;
-      for (int64_t v = 0; v < columns.vectors(); ++v) {
-        const auto at = [&](int i) { return (t + i) * panel.stride + columns.offset(v); };
-        std::array<X, R::kBackwardInputs> inputs[kSize];
-        unroll<kSize>([&](auto i) { inputs[i] = load_step<X, R::kBackwardInputs>(panel, at(i)); });
-        typename R::Link links[kSize] = {};
-        if constexpr (!kReplays) {
-          links[0] = notes[block * columns.vectors() + v];
-        } else if constexpr (kWrites) {
-          State state = notes[block * columns.vectors() + v];
-          unroll<kSize>([&](auto i) { links[i] = R::advance(state, inputs[i].data()); });
-        }
-        Carry carry = carries[v];
-        unroll<kSize>([&](auto done) {
-          constexpr int i = kSize - 1 - done;
-          X gradients[R::kGradients];
-          if constexpr (kWrites) {
-            R::retreat(carry, links[i], inputs[i].data(), gradients);
-            unroll<R::kGradients>(
-                [&](auto k) { gradients[k].store(panel.outputs[k] + at(i), panel.policy); });
-          } else {
-            R::retreat(carry.own, links[i], inputs[i].data(), gradients);
-            carry.gain = R::amplify(R::gain(links[i], inputs[i].data()), carry.gain);
-          }
-        });
-        carries[v] = carry;
+      const auto at = [&](int i) { return first + i * panel.stride; };
+      std::array<X, R::kBackwardInputs> inputs[kSize];
+      unroll<kSize>([&](auto i) { inputs[i] = load_step<X, R::kBackwardInputs>(panel, at(i)); });
+      typename R::Link links[kSize] = {};
+      if constexpr (!kReplays) {
+        links[0] = note;
+      } else if constexpr (kWrites) {
+        State state = note;
+        unroll<kSize>([&](auto i) { links[i] = R::advance(state, inputs[i].data()); });
       }
-    });
+      Carry carry = carries[v];
+      unroll<kSize>([&](auto done) {
+        constexpr int i = kSize - 1 - done;
+        X gradients[R::kGradients];
+        if constexpr (kWrites) {
+          R::retreat(carry, links[i], inputs[i].data(), gradients);
+          unroll<R::kGradients>(
+              [&](auto k) { gradients[k].store(panel.outputs[k] + at(i), panel.policy); });
+        } else {
+          R::retreat(carry.own, links[i], inputs[i].data(), gradients);
+          carry.gain = R::amplify(R::gain(links[i], inputs[i].data()), carry.gain);
+        }
+      });
+      carries[v] = carry;
+    };
+    for_each_block<true>({width}, steps, panel.stride, notes_.data(), visit);
   }
 
   Scratch<State> checkpoints_;

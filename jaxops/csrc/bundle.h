@@ -10,8 +10,8 @@
 namespace jaxops {
 
 constexpr int kMostInputs = 3, kMostOutputs = 2;
-constexpr int kPackedLanes = 16;
-constexpr int kPackedSteps = 256;
+constexpr int kPackedLanes = 8;
+constexpr int kPackedSteps = 2048;
 
 // Arrays that share a layout. Step t of column c is at `t * stride + c`.
 template <class T>

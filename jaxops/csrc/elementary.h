@@ -60,9 +60,9 @@ JAXOPS_INLINE Lanes<T, N> exp_from(const Lanes<T, N>& x, const Lanes<T, N>& bias
   return series * reinterpret<T>(bits_of(biased) << kMantissaBits<T>);
 }
 
-// exp(x) for x <= 0 or NaN. What would be subnormal is zero.
+// exp(x) for x <= 64 or NaN. What would be subnormal is zero.
 template <class T, int N>
-JAXOPS_INLINE Lanes<T, N> exp_of_gap(const Lanes<T, N>& x) {
+JAXOPS_INLINE Lanes<T, N> flushed_exp(const Lanes<T, N>& x) {
   // Clamped there, the exponent's field is all zeros, and so is the result. NaN passes `max`.
   const Lanes<T, N> clamped = max(T(-kExponentBias<T> * kLn2), x);
   return exp_from(clamped, clamped * T(1 / kLn2) + kExpRounder<T>);
@@ -77,6 +77,17 @@ JAXOPS_INLINE Lanes<T, N> exp_if_moderate(const Lanes<T, N>& x) {
   const Lanes<T, N> kept = zero_unless(has_weight, x), stretched = kept * kStretch;
   return zero_unless(has_weight,
                      exp_from(kept, stretched * T(1 / kLn2 / kStretch) + kExpRounder<T>));
+}
+
+// Has the kernel start again on its careful pass, if overflow is one of its hazards.
+template <class T, int N>
+JAXOPS_INLINE void raise_overflow_if(const Lanes<T, N>& mask) {
+  T any_lane = 0;
+  unroll<N>([&](auto lane) { any_lane |= mask[lane]; });
+  if (any_lane) {
+    volatile float largest = std::numeric_limits<float>::max();
+    largest = largest * 2;
+  }
 }
 
 // log(1 + x) for finite x >= 0, or NaN.

@@ -11,6 +11,8 @@ JAXOPS_INLINE X gap_below(const X& x, const X& peak) {
   return zero_unless(x != peak, x - peak);
 }
 
+constexpr int kExpRun = 32;  // this many terms are summed in the data's own type
+
 // The sum of exp(x - peak), less the 1 of the peak so that log1p can keep what is far below it.
 template <class M>
 struct ShiftedSum {
@@ -28,7 +30,7 @@ struct ShiftedSum {
     X decay, weight;  // of the sum so far, and of the new element
   };
   Step add(const X& x) {
-    const X share = exp_of_gap(negative_abs(gap_below(x, peak)));
+    const X share = flushed_exp(negative_abs(gap_below(x, peak)));
     const auto leads = x > peak;
     const X decay = select(leads, share, X(1));
     rest = rest * convert<double>(decay) + convert<double>(share);
@@ -36,23 +38,24 @@ struct ShiftedSum {
     return {decay, select(leads, 1, share)};
   }
   // Finds the peak of a run first, so that each element costs little more than its exp.
-  void add(const X* run, int count) {
-    X top = peak, below = 0;
+  template <class Load>
+  void add_run(int count, Load load) {
+    X run[kExpRun], top = peak, below = 0;
     Count ties = 0;
-    for (int i = 0; i < count; ++i) top = max(run[i], top);
+    for (int i = 0; i < count; ++i) top = max(run[i] = load(i), top);
     for (int i = 0; i < count; ++i) {
       const auto is_below = run[i] != top;
-      below = below + zero_unless(is_below, exp_of_gap(run[i] - top));
+      below = below + zero_unless(is_below, flushed_exp(run[i] - top));
       ties = ties - ~is_below;
     }
     const X old_peak = zero_unless(top > peak, X(1));  // it joins the rest, and a tie leaves it
-    const X decay = exp_of_gap(gap_below(peak, top));
+    const X decay = flushed_exp(gap_below(peak, top));
     rest = (rest + convert<double>(old_peak)) * convert<double>(decay) +
            convert<double>(M::template counted<T>(ties) - old_peak + below);
     peak = top;
   }
   void merge(const ShiftedSum& other) {
-    const D share = convert<double>(exp_of_gap(negative_abs(gap_below(other.peak, peak))));
+    const D share = convert<double>(flushed_exp(negative_abs(gap_below(other.peak, peak))));
     const auto leads = convert<double>(other.peak) > convert<double>(peak);
     rest = select(leads, other.rest, rest) + (select(leads, rest, other.rest) + 1) * share;
     peak = max(other.peak, peak);
@@ -66,12 +69,15 @@ template <class M>
 struct LogSumExp : Rule<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 3;
-  static constexpr int kRun = 32;
+  static constexpr int kRun = kExpRun;
   static constexpr ColumnFold kColumnFold = kGathered;
   using State = ShiftedSum<M>;
   State start() const { return State::empty(); }
   void add(State& state, const X* x) const { state.add(x[0]); }
-  void add(State& state, const X* run, int count) const { state.add(run, count); }
+  template <class Load>
+  void add_run(State& state, int count, Load load) const {
+    state.add_run(count, load);
+  }
   void merge(State& state, const State& other) const { state.merge(other); }
   Nothing finish(const State& state, const X*, X* results) const {
     results[0] = state.value();
@@ -80,6 +86,43 @@ struct LogSumExp : Rule<M> {
     return {};
   }
 };
+
+// A moderate peak needs no shift until the end, so one loop finds both it and the sum.
+template <class M>
+struct UnshiftedLogSumExp : Rule<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kResults = 3, kRun = kExpRun, kHazards = FE_OVERFLOW;
+  struct State {
+    X peak;
+    D sum;
+    auto fields() { return std::tie(peak, sum); }
+  };
+  State start() const { return {ShiftedSum<M>::kLowest, 0}; }
+  template <class Load>
+  void add_run(State& state, int count, Load load) const {
+    X peak = state.peak, sum = 0;
+    for (int i = 0; i < count; ++i) {
+      const X x = load(i);
+      peak = max(x, peak);
+      sum = sum + flushed_exp(x);
+    }
+    state = {peak, state.sum + convert<double>(sum)};
+  }
+  void merge(State& state, const State& other) const {
+    state = {max(other.peak, state.peak), state.sum + other.sum};
+  }
+  Nothing finish(const State& state, const X*, X* results) const {
+    const D own_term = convert<double>(flushed_exp(state.peak));
+    const ShiftedSum<M> shifted{state.peak, max(0, state.sum / own_term - 1)};
+    // Taking 1 away has cost the digits that a result near zero would need.
+    const auto is_near_zero = (abs(state.peak) < 1) & (convert<T>(shifted.rest) < T(0.5));
+    raise_overflow_if(is_near_zero | (state.peak < -40) | (state.peak > 64));
+    return LogSumExp<M>().finish(shifted, nullptr, results);
+  }
+};
+
+template <class M>
+struct SliceLogSumExp : std::conditional_t<M::kCareful, LogSumExp<M>, UnshiftedLogSumExp<M>> {};
 
 template <class M>
 struct LogSumExpBp : Rule<M> {
@@ -94,7 +137,7 @@ struct LogSumExpBp : Rule<M> {
   }
   X map(const Slope& slope, const X* x) const {
     // `min` takes the NaN of inf - inf to zero. A NaN in the data is in the factor too.
-    return exp_of_gap(min(x[0] - slope.peak, 0)) * slope.factor;
+    return flushed_exp(min(x[0] - slope.peak, 0)) * slope.factor;
   }
 };
 
@@ -178,7 +221,7 @@ struct LogSoftmaxBp : Rule<M> {
     return {convert<T>(state.grads), state.has_weight};
   }
   X map(const Slope& slope, const X* x) const {
-    return zero_unless(slope.has_weight, x[1] - exp_of_gap(x[0]) * slope.grads);
+    return zero_unless(slope.has_weight, x[1] - flushed_exp(x[0]) * slope.grads);
   }
 };
 

@@ -26,7 +26,7 @@ const Registration kKernels{
     {"reduce_norm2_bp", kernel<Norm2Bp>},
     {"reduce_sqnorm", kernel<SquaredNorm>},
     {"reduce_sqnorm_bp", kernel<SquaredNormBp>},
-    {"reduce_logsumexp", kernel<LogSumExp>},
+    {"reduce_logsumexp", kernel<SliceLogSumExp>},
     {"reduce_logsumexp_bp", kernel<LogSumExpBp>},
     {"reduce_variance", kernel<Variance>},
     {"reduce_variance_bp", kernel<VarianceBp>},

@@ -40,7 +40,7 @@ struct Rule {
   // Doubles have room for the sums and squares of float32 data, but not for those of float64.
   static constexpr int kIfDouble = M::kIsDouble ? kRangeHazards : kNoHazards;
   static constexpr typename M::T kDropped = 0;  // the output of an element in no group
-  static constexpr int kRun = 0;  // if not 0, `add` also takes a run of up to this many vectors
+  static constexpr int kRun = 0;  // if not 0, `add_run` takes up to this many vectors of a slice
   static constexpr ColumnFold kColumnFold = kOneByOne;
   static constexpr bool kSlopeIsGiven = false;  // whether `finish` only copies the first input
   using State = Nothing;
@@ -83,11 +83,9 @@ JAXOPS_INLINE void add_each(const R& rule, typename R::State& state, int64_t cou
   if constexpr (R::kRun == 0) {
     for (int64_t i = 0; i < count; ++i) rule.add(state, load(i).data());
   } else {
-    typename R::X run[R::kRun];
     for (int64_t done = 0; done < count; done += R::kRun) {
-      const int size = std::min<int64_t>(R::kRun, count - done);
-      for (int i = 0; i < size; ++i) run[i] = load(done + i)[0];
-      rule.add(state, run, size);
+      rule.add_run(state, std::min<int64_t>(R::kRun, count - done),
+                   [&](int i) { return load(done + i)[0]; });
     }
   }
 }
@@ -149,8 +147,7 @@ struct BoundRule {
   void finish_empty(int64_t first, int64_t last) const {
     std::array<X, R::kResults> outputs;
     rule.finish(rule.start(), nullptr, outputs.data());
-    for (int i = 0; i < R::kResults; ++i)
-      std::fill(results[i] + first, results[i] + last, outputs[i][0]);
+    for (int i = 0; i < R::kResults; ++i) fill(results[i] + first, last - first, outputs[i][0]);
   }
 
   R rule;

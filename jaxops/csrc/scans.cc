@@ -34,7 +34,7 @@ void scan_slices(const Call& call, ScanOptions options) {
       team.run_ranges(view.slices(), view.length, [&](int64_t first, int64_t last) {
         scan_short_sequences(problem, first, last);
       });
-    } else if (view.slices() < kPackedLanes && view.length >= 64) {
+    } else if (view.slices() <= kPackedLanes && view.length >= 64) {
       ChunkedScan<RuleFor, M, kBackward>(team, problem).run();
     } else {
       team.run_ranges(

@@ -112,12 +112,14 @@ class RowLayout {
     if (is_contiguous(end - begin)) {
       const int64_t vectors = (end - begin) / kLanes;
       State states[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) {
+      const int slices = count(block);
+      for (int lane = 0; lane < slices; ++lane) {
         State state = bound.rule.start();
-        add_each(bound.rule, state, lane < count(block) ? vectors : 0,
+        add_each(bound.rule, state, vectors,
                  [&](int64_t v) { return bound.load(starts[lane] + begin + v * kLanes); });
         states[lane] = state;
       }
+      std::fill(states + slices, states + kLanes, states[slices - 1]);
       merge_lanes<1>(bound.rule, states);
       merged = states[0];
       begin += vectors * kLanes;
