@@ -64,9 +64,6 @@ class _Scan(RuledOp[ScanOptions, monoids.Monoid]):
     def has_kernel(self, options: ScanOptions, *operands: Any) -> bool:
         return True
 
-    def prefers_kernel(self, options: ScanOptions, x: Array, ids: Array | None) -> bool:
-        return View(x.shape, options.axes).length != 1
-
     def _run_kernel(
         self, suffix: str, options: ScanOptions, ids: Array | None, *arrays: Array
     ) -> Array:
@@ -136,6 +133,9 @@ class Scan(_Scan):
         data = self.checked_data(check, "x", x)
         flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
         return Request(ScanOptions(check.axes(axis, data.ndim), *flags), (data, None))
+
+    def prefers_kernel(self, options: ScanOptions, x: Array, ids: Array | None) -> bool:
+        return View(x.shape, options.axes).length != 1
 
 
 class SegmentScan(_Scan):
