@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen
 
 import jaxops
 from tests.helpers import assert_close
@@ -35,7 +35,34 @@ def error(w, b, readout, pool):
     return jnp.mean((predictions - TARGETS) ** 2)
 
 
-def test_flax_nnx():
+@pytest.fixture
+def nnx():
+    """NNX imports private names of JAX, so it may not load on a JAX newer than itself."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def test_flax_linen():
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self):
+            weights = self.param("weights", lambda _: initial_weights())
+            return error(*weights, jaxops.unsorted_segment_max)
+
+    @jax.jit
+    def step(weights, state):
+        loss, grads = jax.value_and_grad(Model().apply)(weights)
+        updates, state = OPTIMIZER.update(grads, state)
+        return optax.apply_updates(weights, updates), state, loss
+
+    weights = Model().init(jax.random.key(0))
+    state, losses = OPTIMIZER.init(weights), []
+    for _ in range(150):
+        weights, state, loss = step(weights, state)
+        losses.append(loss)
+    assert losses[-1] < 0.05 * TARGETS.var() < losses[0]
+
+
+def test_flax_nnx(nnx):
     class Model(nnx.Module):
         def __init__(self):
             self.w, self.b, self.readout = map(nnx.Param, initial_weights())
@@ -55,7 +82,7 @@ def test_flax_nnx():
     assert losses[-1] < 0.05 * TARGETS.var() < losses[0]
 
 
-def test_flax_parameters_are_array_like():
+def test_flax_parameters_are_array_like(nnx):
     assert jax.jit(lambda x: jaxops.reduce_sum(nnx.Param(x)))(jnp.ones(3)) == 3
 
 
