@@ -21,8 +21,8 @@ VIEWS = [
     (11, 4203, 1),  # several bundles of several tiles, with tails
     (1, 77, 1),
     (3, 70_001, 1),  # few and long: chunks, pieces and threads
-    (2, 1500, 3),  # narrower than a vector
-    (9, 270, 2),
+    (2, 2077, 3),  # narrower than a vector: interleaved, in two pieces
+    (9, 70, 2),  # and gathered
     (3, 33, 11),  # an overlapping last vector
     (1, 150, 2051),  # strips, with pieces and checkpoints
 ]

@@ -113,3 +113,13 @@ def test_an_axis_of_one_element_stays_in_xla_unless_the_kernel_is_asked_for(op):
 
     assert not calls(None)
     assert calls("native")
+
+
+@pytest.mark.parametrize("width", range(2, 8))
+def test_long_narrow_columns_keep_apart(width):
+    """Whole numbers sum exactly, so a lane that joins the wrong column shows."""
+    x = np.random.default_rng(0).integers(-99, 99, (2, 2048 + 8 + width, width)).astype("f")
+    grad = random_like(x[:, 0])
+    squares, pull = jax.vjp(lambda x: jaxops.reduce_sqnorm(x, 1, implementation="native"), x)
+    np.testing.assert_array_equal(squares, np.square(x, dtype=float).sum(1))
+    assert_close(pull(grad)[0], 2 * x * np.asarray(grad)[:, None])

@@ -82,7 +82,8 @@ class ColumnLayout {
 };
 
 // For `inner < kLanes`: a block is kLanes slices. A contiguous slice is read in whole vectors,
-// whose lanes are merged at the end. Anything else is gathered, a slice to a lane.
+// whose lanes are merged at the end. So are long columns: their block is the `inner` that are
+// interleaved, and kLanes rows of it are `inner` vectors. Anything else is gathered.
 template <class R>
 class RowLayout {
  public:
@@ -94,15 +95,18 @@ class RowLayout {
       : bound_(bound),
         view_(view),
         slices_(view.slices()),
-        policy_(store_policy<typename R::T>(view.elements(), view.length)) {}
+        is_interleaved_(view.inner > 1 && view.length >= 256),
+        block_size_(is_interleaved_ ? view.inner : kLanes),
+        policy_(is_interleaved_ ? kNeverStream
+                                : store_policy<typename R::T>(view.elements(), view.length)) {}
 
-  int64_t blocks() const { return ceil_div(slices_, kLanes); }
-  int64_t slices_per_block() const { return std::min<int64_t>(slices_, kLanes); }
-  int64_t piece_length() const { return 1 << 14; }
+  int64_t blocks() const { return ceil_div(slices_, block_size_); }
+  int64_t slices_per_block() const { return std::min(slices_, block_size_); }
+  int64_t piece_length() const { return is_interleaved_ ? 1 << 11 : 1 << 14; }
   int64_t vectors(int64_t) const { return 1; }
 
   Slope finish(int64_t block, int64_t, const State& state) const {
-    return finish_slices(bound_, state, block * kLanes, count(block));
+    return finish_slices(bound_, state, block * block_size_, count(block));
   }
 
   JAXOPS_LOOP void fold(int64_t block, int64_t begin, int64_t end, State* result) const {
@@ -110,15 +114,17 @@ class RowLayout {
     const Starts starts = starts_of(block);
     State merged = bound.rule.start();
     if (is_contiguous(end - begin)) {
-      const int64_t vectors = (end - begin) / kLanes;
+      const int64_t vectors = (end - begin) / kLanes, stride = kLanes * view_.inner;
       State states[kLanes];
       const int slices = count(block);
       for (int lane = 0; lane < slices; ++lane) {
         State state = bound.rule.start();
+        const int64_t first = first_vector(starts, lane, begin);
         add_each(bound.rule, state, vectors,
-                 [&](int64_t v) { return bound.load(starts[lane] + begin + v * kLanes); });
+                 [&](int64_t v) { return bound.load(first + v * stride); });
         states[lane] = state;
       }
+      if (is_interleaved_) deinterleave(states);
       std::fill(states + slices, states + kLanes, states[slices - 1]);
       merge_lanes<1>(bound.rule, states);
       merged = states[0];
@@ -140,9 +146,11 @@ class RowLayout {
       const int64_t upcoming =
           is_cached ? kLanes * view_.length * sizeof(typename R::T) : kPrefetchBytes;
       for (int lane = 0; lane < slices; ++lane) {
-        const Slope slope = broadcast_lane<Slope>(*slopes, lane);
+        const Slope slope =
+            is_interleaved_ ? interleaved(*slopes, lane) : broadcast_lane<Slope>(*slopes, lane);
+        const int64_t first = first_vector(starts, lane, begin), inner = view_.inner;
         for (int64_t v = 0; v < columns.vectors(); ++v) {
-          const int64_t at = starts[lane] + begin + columns.offset(v);
+          const int64_t at = first + columns.offset(v) * inner;
           bound.rule.map(slope, bound.load(at, upcoming).data()).store(bound.output + at, policy);
         }
       }
@@ -159,14 +167,41 @@ class RowLayout {
  private:
   using Starts = std::array<int64_t, kLanes>;
 
-  int count(int64_t block) const { return std::min<int64_t>(kLanes, slices_ - block * kLanes); }
-  bool is_contiguous(int64_t length) const { return view_.inner == 1 && length >= kLanes; }
+  int count(int64_t block) const { return std::min(block_size_, slices_ - block * block_size_); }
+  bool is_contiguous(int64_t length) const {
+    return (view_.inner == 1 || is_interleaved_) && length >= kLanes;
+  }
+  int64_t first_vector(const Starts& starts, int index, int64_t row) const {
+    return (is_interleaved_ ? starts[0] + index * kLanes : starts[index]) + row * view_.inner;
+  }
+
+  // From a state for each vector of kLanes rows, to one for each column.
+  JAXOPS_LOOP void deinterleave(State* states) const {
+    State vectors[kLanes];
+    std::copy_n(states, view_.inner, vectors);
+    for (int column = 0; column < view_.inner; ++column) {
+      for (int row = 0; row < kLanes; ++row) {
+        const int at = row * view_.inner + column;
+        zip_fields(states[column], vectors[at / kLanes],
+                   [&](auto& to, auto& from) { to.set(row, from[at % kLanes]); });
+      }
+    }
+  }
+  // The slopes of the columns that lie in vector `index` of kLanes rows.
+  JAXOPS_LOOP Slope interleaved(Slope slopes, int index) const {
+    Slope result = slopes;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int column = (index * kLanes + lane) % int(view_.inner);
+      zip_fields(result, slopes, [&](auto& to, auto& from) { to.set(lane, from[column]); });
+    }
+    return result;
+  }
 
   // Lanes past the last slice repeat it.
   Starts starts_of(int64_t block) const {
     Starts starts;
     for (int lane = 0; lane < kLanes; ++lane) {
-      starts[lane] = view_.start_of(std::min(block * kLanes + lane, slices_ - 1));
+      starts[lane] = view_.start_of(block * block_size_ + std::min(lane, count(block) - 1));
     }
     return starts;
   }
@@ -195,6 +230,8 @@ class RowLayout {
   const BoundRule<R>& bound_;
   const View view_;
   const int64_t slices_;
+  const bool is_interleaved_;
+  const int64_t block_size_;
   const uintptr_t policy_;
 };
 
