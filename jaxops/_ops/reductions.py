@@ -86,8 +86,8 @@ class _Reduction(RuledOp[ReductionOptions, Reducer]):
         )
 
     def prefers_kernel(self, options: ReductionOptions, x: Array, mask: Array | None) -> bool:
-        fuses_better = is_half(x) or options.slices(x, mask).view.length == 1
-        return not fuses_better or isinstance(self.rules, reducers.Product)
+        fuses_better = is_half(x) and not isinstance(self.rules, reducers.Product)
+        return not fuses_better and options.slices(x, mask).view.length != 1
 
     def _kernel_data(self, slices: Slices, x: Array) -> Array:
         return slices.view.for_kernel(slices.keep(widen(x), self.rules.neutral or 0))
