@@ -182,8 +182,7 @@ class RowLayout {
     for (int column = 0; column < view_.inner; ++column) {
       for (int row = 0; row < kLanes; ++row) {
         const int at = row * view_.inner + column;
-        zip_fields(states[column], vectors[at / kLanes],
-                   [&](auto& to, auto& from) { to.set(row, from[at % kLanes]); });
+        set_lane(states[column], row, broadcast_lane<State>(vectors[at / kLanes], at % kLanes));
       }
     }
   }
@@ -192,7 +191,7 @@ class RowLayout {
     Slope result = slopes;
     for (int lane = 0; lane < kLanes; ++lane) {
       const int column = (index * kLanes + lane) % int(view_.inner);
-      zip_fields(result, slopes, [&](auto& to, auto& from) { to.set(lane, from[column]); });
+      set_lane(result, lane, broadcast_lane<Slope>(slopes, column));
     }
     return result;
   }
