@@ -1,5 +1,6 @@
 """Where the obvious reduction fails: answers by arithmetic, in each op that a fault can touch."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -211,3 +212,17 @@ def test_faults_of_reductions(kind, name, x64):
                 np.tile(np.array(fault.gradient)[:, None], width),
             )
             assert_close(run(x), expected, of_largest=0)
+
+
+@pytest.mark.parametrize("kind", ["max", "min", "norm_max", "logsumexp", "norm2", "stdev"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_nan_shows_in_large_arrays(kind, dtype):
+    """From 4096 elements, XLA reduces with other code on a CPU."""
+    x, mask = np.ones((70, 70), jnp.dtype(dtype)), np.arange(70) != 9
+    x[1, 5] = x[2, 9] = x[3] = nan
+    x[4, :2] = inf, -inf
+    op = partial(getattr(jaxops, f"reduce_{kind}"), axis=1, where=mask, implementation="xla")
+    value, pull = jax.vjp(op, x)
+    (gradient,) = pull(jnp.ones_like(value))
+    assert np.flatnonzero(np.isnan(value)).tolist() == [1, 3] + [4] * (kind == "stdev")
+    np.testing.assert_array_equal(np.isnan(gradient[:4]), np.outer([0, 1, 0, 1], mask))

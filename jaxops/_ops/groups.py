@@ -40,6 +40,9 @@ class Groups(Protocol):
 
     def min(self, x: Array) -> Array: ...
 
+    def with_nans(self, extreme: Array, x: Array) -> Array:
+        """`extreme`, with NaN for each group that holds one, which `max` and `min` may skip."""
+
     def product(self, x: Array) -> Array: ...
 
     def product_of_others(self, x: Array, factor: Array) -> Array:
@@ -95,6 +98,13 @@ class Slices:
     def min(self, x: Array) -> Array:
         high = _limits(x.dtype)[1]
         return jnp.min(self.keep(x, high), self.axes, keepdims=self.keepdims, initial=high)
+
+    def with_nans(self, extreme: Array, x: Array) -> Array:
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            return extreme
+        # On a CPU, JAX 0.10 skips NaN in the extremes of 4096 elements or more. A sum of
+        # magnitudes is NaN only if one of them is, and is quicker there than `any`.
+        return jnp.where(jnp.isnan(self.sum(jnp.abs(x))), math.nan, extreme)
 
     def product(self, x: Array) -> Array:
         x = self.keep(x, 1)
@@ -152,6 +162,9 @@ class Segments:
 
     def min(self, x: Array) -> Array:
         return self._scatter("min", x, _limits(x.dtype)[1])
+
+    def with_nans(self, extreme: Array, x: Array) -> Array:
+        return extreme  # a scatter keeps them
 
     def _sorted(self) -> tuple[Array, Array, Array]:
         """The order that sorts the rows, their ids in that order, and where those change."""

@@ -122,7 +122,7 @@ class Max(Reducer):
         return groups.max(x)
 
     def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
-        extreme = self.extreme(groups, x)
+        extreme = groups.with_nans(self.extreme(groups, x), x)
         dtype = jnp.float32 if jnp.issubdtype(x.dtype, jnp.integer) else x.dtype
         return extreme, groups.count(x == groups.spread(extreme), dtype)
 
