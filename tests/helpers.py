@@ -54,7 +54,8 @@ def kernel_calls(text):
 
 def squash(tree):
     """A scalar that depends nonlinearly on each finite value, so that cotangents vary too."""
-    return sum(jnp.sin(jnp.where(jnp.isfinite(x), x, 0)).sum() for x in jax.tree.leaves(tree))
+    finite = (jnp.where(jnp.isfinite(x), x, 0) for x in jax.tree.leaves(tree))
+    return sum(jnp.sin(x + 1).sum() for x in finite)  # an odd function would cancel opposite values
 
 
 def _start(code, *args, cwd=ROOT, **environment):
