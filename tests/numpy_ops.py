@@ -127,7 +127,7 @@ def linear_recurrence(a, b, axis=0, reverse=False, initial=0):
     )
     state = initial
     for t in range(len(states))[:: -1 if reverse else 1]:
-        states[t] = state = gates[t] * state + states[t]
+        states[t] = state = gates[t] * np.where(gates[t] == 0, 0, state) + states[t]
     return np.moveaxis(states, 0, axis)
 
 

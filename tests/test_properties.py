@@ -52,7 +52,11 @@ def filled(layout, rng, share_special):
             special, rng.choice(SPECIAL, x.shape), rng.choice(ORDINARY, x.shape)
         ).astype("f")
 
-    return layout.replace(**jax.tree.map(fill, layout.arrays))
+    arrays = jax.tree.map(fill, layout.arrays)
+    if "a" in arrays and np.isinf(arrays["a"]).any():
+        # An infinite gate has no one result on a state whose terms cancel, so keep them apart.
+        arrays["b"] *= rng.uniform(1, 2, arrays["b"].shape).astype("f")
+    return layout.replace(**arrays)
 
 
 def assert_agree(native, portable, by_kind_alone):
