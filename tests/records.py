@@ -49,8 +49,8 @@ class Record:
     name: str
     reference: Callable  # float64 NumPy
     plain: Callable | None  # plain JAX
-    # The first is the one that transforms are tried on: it has no kinks, and a batch of 4 or 8
-    # along axis 0 of the arrays in `batched`. The others have odd and empty shapes.
+    # The first is the one that transforms are tried on: it has no kinks, and a batch of 4, 8 or
+    # 12 along axis 0 of the arrays in `batched`. The others have odd and empty shapes.
     samples: list[Sample]
     batched: tuple[str, ...]
     gradients: tuple[str, ...]  # what the bp op returns, in order
@@ -123,8 +123,10 @@ def _reduction(kind):
 
 
 def _segment_samples(**options):
+    # One of four shards has a segment of three rows: the deviation of two has no curvature.
+    unsorted = ids(1, 0, 1, 2, 0, 1, 0, 0, 0, 1, 1, 0)
     return [
-        Sample(data=values(8, 2), segment_ids=ids(1, 0, 1, 2, 0, 1, 0, 0), num_segments=2),
+        Sample(data=values(12, 2), segment_ids=unsorted, num_segments=2),
         Sample(data=values(6), segment_ids=ids(3, -1, 3, 0, 9, 3), num_segments=5, **options),
         Sample(data=values(2, 2, 3, 3), segment_ids=ids([0, 1], [1, 1]), num_segments=2),
         Sample(data=values(2), segment_ids=np.array(0, np.int32), num_segments=1),

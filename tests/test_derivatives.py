@@ -30,7 +30,7 @@ def on_vectors(subject):
 def test_first_derivatives(subject):
     ours, plain, z = on_vectors(subject)
     output, jacobian = jax.jit(lambda z: (plain(z), jax.jacfwd(plain)(z)))(z)
-    tangent, gradient = random_like(z), np.cos(np.nan_to_num(output, neginf=0)) @ jacobian
+    tangent, gradient = random_like(z), np.cos(np.nan_to_num(output, neginf=0) + 1) @ jacobian
 
     def loss(z):
         return squash(ours(z))
