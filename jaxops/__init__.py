@@ -1,17 +1,18 @@
 """JAX ops with explicit backward ("bp") ops: right at the edges, and fast on CPUs."""
 
 from jaxops._core.kernels import has_native_kernels
-from jaxops._ops.clipping import (
+from jaxops._ops.clip.api import (
     clip_by_avg_norm,
     clip_by_avg_norm_bp,
     clip_by_norm,
     clip_by_norm_bp,
 )
-from jaxops._ops.dense import xw_plus_b, xw_plus_b_bp
-from jaxops._ops.dot import reduce_dot, reduce_dot_bp
-from jaxops._ops.messages import gather_segment_reduce, gather_segment_reduce_bp
-from jaxops._ops.recurrence import linear_recurrence, linear_recurrence_bp
-from jaxops._ops.reductions import (
+from jaxops._ops.clip.trees import clip_by_global_norm, global_norm
+from jaxops._ops.dot.api import reduce_dot, reduce_dot_bp
+from jaxops._ops.dot.dense import xw_plus_b, xw_plus_b_bp
+from jaxops._ops.graph.api import gather_segment_reduce, gather_segment_reduce_bp
+from jaxops._ops.recurrence.api import linear_recurrence, linear_recurrence_bp
+from jaxops._ops.reduce.api import (
     reduce_logsumexp,
     reduce_logsumexp_bp,
     reduce_max,
@@ -37,7 +38,7 @@ from jaxops._ops.reductions import (
     reduce_variance,
     reduce_variance_bp,
 )
-from jaxops._ops.scans import (
+from jaxops._ops.scan.api import (
     cumlogsumexp,
     cumlogsumexp_bp,
     cumprod,
@@ -51,7 +52,7 @@ from jaxops._ops.scans import (
     segment_cumsum,
     segment_cumsum_bp,
 )
-from jaxops._ops.segments import (
+from jaxops._ops.segment.api import (
     segment_logsumexp,
     segment_logsumexp_bp,
     segment_max,
@@ -81,14 +82,13 @@ from jaxops._ops.segments import (
     unsorted_segment_sum,
     unsorted_segment_sum_bp,
 )
-from jaxops._ops.softmax import (
+from jaxops._ops.segment.argmax import segment_argmax, segment_argmin
+from jaxops._ops.segment.softmax import (
     segment_log_softmax,
     segment_log_softmax_bp,
     segment_softmax,
     segment_softmax_bp,
 )
-from jaxops._ops.trees import clip_by_global_norm, global_norm
-from jaxops._ops.winners import segment_argmax, segment_argmin
 
 __all__ = [
     "clip_by_avg_norm",

@@ -47,7 +47,7 @@ def test_an_unsorted_name_is_the_same_op(name):
 
 
 def test_the_custom_vjp_holds_the_real_rules():
-    static = jaxops._ops.scans.ScanOptions((0,), False, False), None
+    static = jaxops._ops.scan.api.ScanOptions((0,), False, False), None
     stock = jax.custom_vjp(jaxops.cumprod.fun, nondiff_argnums=(0,))
     stock.defvjp(jaxops.cumprod.fwd, jaxops.cumprod.bwd)
     gradient = jax.grad(lambda x: stock(static, x, None).sum())(jnp.array([2.0, 0.0, 4.0]))

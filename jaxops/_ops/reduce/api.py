@@ -10,12 +10,12 @@ from jaxops._core.arguments import Arguments, ArrayLike, Axis, is_float, is_half
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import can_count, run_kernel
 from jaxops._core.op import Implementation, Request, public_bp
+from jaxops._core.ruled import RuledOp
 from jaxops._core.sharding import Spec, reduced_spec
-from jaxops._ops import reducers
-from jaxops._ops.floats import widen
-from jaxops._ops.groups import Slices
-from jaxops._ops.reducers import Reducer
-from jaxops._ops.ruled import RuledOp
+from jaxops._numerics import reducers
+from jaxops._numerics.floats import widen
+from jaxops._numerics.groups import Slices
+from jaxops._numerics.reducers import Reducer
 
 # Over axes, XLA runs these at memory speed.
 _LEFT_TO_XLA = (reducers.Sum, reducers.Mean)

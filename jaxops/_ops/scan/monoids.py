@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._ops.floats import HEADROOM, gap_below, reciprocal_or_zero
-from jaxops._ops.lines import Lines
-from jaxops._ops.numbers import NumberType
-from jaxops._ops.rescue import plain_or_wide, quick_or_careful, running_products
-from jaxops._ops.ruled import Rules
+from jaxops._core.ruled import Rules
+from jaxops._numerics.extended import NumberType
+from jaxops._numerics.floats import HEADROOM, gap_below, reciprocal_or_zero
+from jaxops._numerics.rescue import plain_or_wide, quick_or_careful, running_products
+from jaxops._numerics.scan_axis import Lines
 
 
 class Monoid(Rules):

@@ -11,10 +11,10 @@ from jaxops._core.arguments import Arguments, ArrayLike, Operand, promoted_dtype
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.op import Implementation, Op, Request
 from jaxops._core.sharding import Spec
-from jaxops._ops.clipping import Clipping, checked_bound
-from jaxops._ops.floats import reciprocal_or_zero, round_toward_zero
-from jaxops._ops.groups import Slices
-from jaxops._ops.norms import Parts, directions, scaled_norm
+from jaxops._numerics.floats import reciprocal_or_zero, round_toward_zero
+from jaxops._numerics.groups import Slices
+from jaxops._numerics.norms import Parts, directions, scaled_norm
+from jaxops._ops.clip.api import Clipping, checked_bound
 
 Tree = TypeVar("Tree")
 

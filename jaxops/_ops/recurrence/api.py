@@ -13,10 +13,10 @@ from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import run_kernel
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._core.sharding import Spec
-from jaxops._ops.lines import Lines
-from jaxops._ops.numbers import Number, NumberType, Wide
-from jaxops._ops.rescue import plain_or_wide
-from jaxops._ops.views import View
+from jaxops._numerics.extended import Number, NumberType, Wide
+from jaxops._numerics.rescue import plain_or_wide
+from jaxops._numerics.scan_axis import Lines
+from jaxops._numerics.views import View
 
 Lift = Callable[[Array], Number]
 

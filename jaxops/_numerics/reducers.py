@@ -11,7 +11,8 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._ops.floats import (
+from jaxops._core.ruled import Rules
+from jaxops._numerics.floats import (
     HEADROOM,
     gap_below,
     opaque,
@@ -19,10 +20,9 @@ from jaxops._ops.floats import (
     scale_of,
     sqrt_with_flat_zero,
 )
-from jaxops._ops.groups import Groups
-from jaxops._ops.norms import directions, scaled_norm
-from jaxops._ops.rescue import quick_or_careful
-from jaxops._ops.ruled import Rules
+from jaxops._numerics.groups import Groups
+from jaxops._numerics.norms import directions, scaled_norm
+from jaxops._numerics.rescue import quick_or_careful
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,10 +12,10 @@ from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import can_count, run_kernel
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._core.sharding import Spec
-from jaxops._ops import reducers
-from jaxops._ops.floats import widen
-from jaxops._ops.groups import Segments
-from jaxops._ops.segment_op import SegmentOptions, as_matrix, checked_fill, fill_gradient, finished
+from jaxops._numerics import reducers
+from jaxops._numerics.floats import widen
+from jaxops._numerics.groups import Segments
+from jaxops._ops.segment.xla import SegmentOptions, as_matrix, checked_fill, fill_gradient, finished
 
 ReductionName = Literal["sum", "mean", "max", "min"]
 _REDUCERS = {

@@ -6,8 +6,8 @@ from jax import Array
 
 from jaxops._core.arguments import ArrayLike
 from jaxops._core.op import Implementation, public_bp
-from jaxops._ops import reducers
-from jaxops._ops.segment_op import SegmentOp
+from jaxops._numerics import reducers
+from jaxops._ops.segment.xla import SegmentOp
 
 _Family = TypeVar("_Family", bound=SegmentOp)
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._ops.floats import (
+from jaxops._numerics.floats import (
     exponent_of,
     largest_exponent,
     power_of_two,
     sqrt_with_flat_zero,
     with_derivatives_of,
 )
-from jaxops._ops.groups import Groups
-from jaxops._ops.rescue import quick_or_careful
+from jaxops._numerics.groups import Groups
+from jaxops._numerics.rescue import quick_or_careful
 
 # Arrays that are grouped alike, so that one norm spans a group of each.
 Parts = Sequence[tuple[Groups, Array]]

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._ops.floats import with_derivatives_of
-from jaxops._ops.lines import Lines
-from jaxops._ops.numbers import NumberType, Plain, Wide
+from jaxops._numerics.extended import NumberType, Plain, Wide
+from jaxops._numerics.floats import with_derivatives_of
+from jaxops._numerics.scan_axis import Lines
 
 Tree = TypeVar("Tree")
 

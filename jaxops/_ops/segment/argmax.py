@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxops._core.arguments import ArrayLike
 from jaxops._core.binding import Results
 from jaxops._core.op import Implementation
-from jaxops._ops import reducers
-from jaxops._ops.segment_op import SegmentOp, SegmentOptions, grouped
+from jaxops._numerics import reducers
+from jaxops._ops.segment.xla import SegmentOp, SegmentOptions, grouped
 
 _NO_ROW = np.iinfo(np.int32).max
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._ops.lines import Lines, run_starts
-from jaxops._ops.numbers import NumberType, Wide
-from jaxops._ops.rescue import plain_or_wide, running_products
-from jaxops._ops.views import View
+from jaxops._numerics.extended import NumberType, Wide
+from jaxops._numerics.rescue import plain_or_wide, running_products
+from jaxops._numerics.scan_axis import Lines, run_starts
+from jaxops._numerics.views import View
 
 
 class Groups(Protocol):

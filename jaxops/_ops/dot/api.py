@@ -18,9 +18,9 @@ from jaxops._core.arguments import (
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._core.sharding import Spec, reduced_spec
-from jaxops._ops.floats import largest_exponent, opaque, widen
-from jaxops._ops.groups import Slices
-from jaxops._ops.rescue import quick_or_careful
+from jaxops._numerics.floats import largest_exponent, opaque, widen
+from jaxops._numerics.groups import Slices
+from jaxops._numerics.rescue import quick_or_careful
 
 
 class DotOptions(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._ops.floats import bits_dtype, largest_exponent, power_of_two
+from jaxops._numerics.floats import bits_dtype, largest_exponent, power_of_two
 
 # Far below any other exponent, yet 2**31 of them add up within float32.
 _ZERO_EXPONENT = -1e27

@@ -11,7 +11,7 @@ from jaxops._core.arguments import Arguments, ArrayLike, wide_dtype
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._core.sharding import Spec
-from jaxops._ops.floats import widen
+from jaxops._numerics.floats import widen
 
 
 class DenseOptions(NamedTuple):

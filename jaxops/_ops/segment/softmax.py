@@ -10,10 +10,10 @@ from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import run_kernel
 from jaxops._core.op import public_bp
 from jaxops._core.sharding import Spec
-from jaxops._ops.floats import gap_below
-from jaxops._ops.reducers import LogSumExp
-from jaxops._ops.segment_op import SegmentOptions, as_matrix, grouped
-from jaxops._ops.segments import SegmentReduction
+from jaxops._numerics.floats import gap_below
+from jaxops._numerics.reducers import LogSumExp
+from jaxops._ops.segment.api import SegmentReduction
+from jaxops._ops.segment.xla import SegmentOptions, as_matrix, grouped
 
 _LOGSUMEXP = LogSumExp()
 

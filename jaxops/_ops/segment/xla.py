@@ -14,12 +14,12 @@ from jaxops._core.arguments import Arguments, ArrayLike, Operand, as_int32_ids, 
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import can_count, run_kernel
 from jaxops._core.op import Request
+from jaxops._core.ruled import RuledOp
 from jaxops._core.sharding import Spec
-from jaxops._ops import reducers
-from jaxops._ops.floats import widen
-from jaxops._ops.groups import Segments
-from jaxops._ops.reducers import Reducer
-from jaxops._ops.ruled import RuledOp
+from jaxops._numerics import reducers
+from jaxops._numerics.floats import widen
+from jaxops._numerics.groups import Segments
+from jaxops._numerics.reducers import Reducer
 
 
 class SegmentOptions(NamedTuple):

@@ -12,10 +12,10 @@ from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast, is
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import run_kernel
 from jaxops._core.op import Implementation, Op, Request, public_bp
-from jaxops._ops.floats import exponent_of, power_of_two, round_toward_zero, widen
-from jaxops._ops.groups import Slices
-from jaxops._ops.norms import Parts, directions, scaled_norm, sum_over
-from jaxops._ops.views import View
+from jaxops._numerics.floats import exponent_of, power_of_two, round_toward_zero, widen
+from jaxops._numerics.groups import Slices
+from jaxops._numerics.norms import Parts, directions, scaled_norm, sum_over
+from jaxops._numerics.views import View
 
 
 def checked_bound(check: Arguments, clip_value: ArrayLike, dtype: DTypeLike) -> Operand:

@@ -11,11 +11,11 @@ from jaxops._core.arguments import Arguments, ArrayLike, Axis
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import run_kernel
 from jaxops._core.op import Implementation, Request, public_bp
-from jaxops._ops import monoids
-from jaxops._ops.floats import widen
-from jaxops._ops.lines import Lines, run_starts
-from jaxops._ops.ruled import RuledOp
-from jaxops._ops.views import View
+from jaxops._core.ruled import RuledOp
+from jaxops._numerics.floats import widen
+from jaxops._numerics.scan_axis import Lines, run_starts
+from jaxops._numerics.views import View
+from jaxops._ops.scan import monoids
 
 
 class ScanOptions(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._ops.numbers import Number
+from jaxops._numerics.extended import Number
 
 Tree = TypeVar("Tree")
 

@@ -1,0 +1,1 @@
+"""The portable arithmetic that the families of ops share."""

@@ -1,0 +1,1 @@
+"""Clipping by the Euclidean norm, of slices or of a whole pytree."""

@@ -1,0 +1,1 @@
+"""Message passing: a gather and a segment reduction, in one op."""

@@ -1,0 +1,1 @@
+"""Reductions and softmaxes over the rows that share an id."""
