@@ -43,7 +43,7 @@ def test_the_script_for_several_hosts():
 
 
 def test_quoted_cpp_is_in_the_source():
-    source = "".join(path.read_text() for path in (ROOT / "jaxops" / "csrc").glob("*.h"))
+    source = "".join(path.read_text() for path in (ROOT / "jaxops" / "csrc").rglob("*.h"))
     (quoted,) = (block for page in PAGES for block in blocks(page, "cpp"))
     assert quoted in source
 

@@ -24,12 +24,13 @@ if(JAXOPS_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(runtime OBJECT handler.cc team.cc)
+include_directories(.)
+add_library(runtime OBJECT runtime/handler.cc runtime/team.cc)
 target_include_directories(runtime SYSTEM PRIVATE "${JAXLIB}/include")
 
 # A library for each instruction set, so that the linker cannot mix their inline functions.
 function(add_kernels name)
-  add_library(${name} MODULE scans.cc segments.cc reductions.cc messages.cc)
+  add_library(${name} MODULE scan/kernels.cc segment/kernels.cc reduce/kernels.cc graph/kernels.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE runtime Threads::Threads)
   set_target_properties(${name} PROPERTIES PREFIX "libjaxops_" SUFFIX ".so")

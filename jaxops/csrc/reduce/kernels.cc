@@ -1,0 +1,38 @@
+// The kernels that reduce or clip over axes. The gradient of a product is in scans.cc.
+#include "reduce/slices.h"
+#include "rules/clipping.h"
+#include "rules/exponentials.h"
+#include "rules/reducers.h"
+
+namespace jaxops {
+namespace {
+
+template <template <class> class RuleFor, Variant kVariant = kUsual>
+void kernel(const Call& call) {
+  reduce_slices<RuleFor>(call, kVariant);
+}
+
+const Registration kKernels{
+    {"clip_by_norm", kernel<Clip>},
+    {"clip_by_norm_bp", kernel<ClipBp>},
+    {"reduce_prod", kernel<Product>},
+    {"reduce_max", kernel<Max>},
+    {"reduce_max_bp", kernel<MaxBp>},
+    {"reduce_min", kernel<Max, kMinimum>},
+    {"reduce_min_bp", kernel<MaxBp>},
+    {"reduce_norm_max", kernel<NormMax>},
+    {"reduce_norm_max_bp", kernel<NormMaxBp>},
+    {"reduce_norm2", kernel<Norm2>},
+    {"reduce_norm2_bp", kernel<Norm2Bp>},
+    {"reduce_sqnorm", kernel<SquaredNorm>},
+    {"reduce_sqnorm_bp", kernel<SquaredNormBp>},
+    {"reduce_logsumexp", kernel<SliceLogSumExp>},
+    {"reduce_logsumexp_bp", kernel<LogSumExpBp>},
+    {"reduce_variance", kernel<Variance>},
+    {"reduce_variance_bp", kernel<VarianceBp>},
+    {"reduce_stdev", kernel<Variance, kStdev>},
+    {"reduce_stdev_bp", kernel<VarianceBp, kStdev>},
+};
+
+}  // namespace
+}  // namespace jaxops

@@ -1,0 +1,228 @@
+// The rules of logsumexp and the softmaxes.
+#pragma once
+
+#include "rules/reducers.h"
+
+namespace jaxops {
+
+// x - peak for x <= peak, and 0 where both are +inf. The peak must not be -inf.
+template <class X>
+JAXOPS_INLINE X gap_below(const X& x, const X& peak) {
+  return zero_unless(x != peak, x - peak);
+}
+
+constexpr int kExpRun = 32;  // this many terms are summed in the data's own type
+
+// The sum of exp(x - peak), less the 1 of the peak so that log1p can keep what is far below it.
+template <class M>
+struct ShiftedSum {
+  JAXOPS_USING_MATH;
+  // A finite start makes -inf weigh nothing, with no test for it.
+  static constexpr T kLowest = std::numeric_limits<T>::lowest();
+
+  X peak;
+  D rest;
+  auto fields() { return std::tie(peak, rest); }
+
+  static ShiftedSum empty() { return {kLowest, -1}; }
+
+  struct Step {
+    X decay, weight;  // of the sum so far, and of the new element
+  };
+  Step add(const X& x) {
+    const X share = flushed_exp(negative_abs(gap_below(x, peak)));
+    const auto leads = x > peak;
+    const X decay = select(leads, share, X(1));
+    rest = rest * convert<double>(decay) + convert<double>(share);
+    peak = max(x, peak);
+    return {decay, select(leads, 1, share)};
+  }
+  // Finds the peak of a run first, so that each element costs little more than its exp.
+  template <class Load>
+  void add_run(int count, Load load) {
+    X run[kExpRun], top = peak, below = 0;
+    Count ties = 0;
+    for (int i = 0; i < count; ++i) top = max(run[i] = load(i), top);
+    for (int i = 0; i < count; ++i) {
+      const auto is_below = run[i] != top;
+      below = below + zero_unless(is_below, flushed_exp(run[i] - top));
+      ties = ties - ~is_below;
+    }
+    const X old_peak = zero_unless(top > peak, X(1));  // it joins the rest, and a tie leaves it
+    const X decay = flushed_exp(gap_below(peak, top));
+    rest = (rest + convert<double>(old_peak)) * convert<double>(decay) +
+           convert<double>(M::template counted<T>(ties) - old_peak + below);
+    peak = top;
+  }
+  void merge(const ShiftedSum& other) {
+    const D share = convert<double>(flushed_exp(negative_abs(gap_below(other.peak, peak))));
+    const auto leads = convert<double>(other.peak) > convert<double>(peak);
+    rest = select(leads, other.rest, rest) + (select(leads, rest, other.rest) + 1) * share;
+    peak = max(other.peak, peak);
+  }
+  auto is_empty() const { return convert<T>(rest) == -1; }
+  X log_of_sum() const { return log1p(convert<T>(rest)); }
+  X value() const { return select(is_empty(), -kInfinity<T>, peak + log_of_sum()); }
+};
+
+template <class M>
+struct LogSumExp : Rule<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kResults = 3;
+  static constexpr int kRun = kExpRun;
+  static constexpr ColumnFold kColumnFold = kGathered;
+  using State = ShiftedSum<M>;
+  State start() const { return State::empty(); }
+  void add(State& state, const X* x) const { state.add(x[0]); }
+  template <class Load>
+  void add_run(State& state, int count, Load load) const {
+    state.add_run(count, load);
+  }
+  void merge(State& state, const State& other) const { state.merge(other); }
+  Nothing finish(const State& state, const X*, X* results) const {
+    results[0] = state.value();
+    results[1] = select(state.is_empty(), -kInfinity<T>, state.peak);
+    results[2] = max(0, convert<T>(state.rest));
+    return {};
+  }
+};
+
+// A moderate peak needs no shift until the end, so one loop finds both it and the sum.
+template <class M>
+struct UnshiftedLogSumExp : Rule<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kResults = 3, kRun = kExpRun, kHazards = FE_OVERFLOW;
+  struct State {
+    X peak;
+    D sum;
+    auto fields() { return std::tie(peak, sum); }
+  };
+  State start() const { return {ShiftedSum<M>::kLowest, 0}; }
+  template <class Load>
+  void add_run(State& state, int count, Load load) const {
+    X peak = state.peak, sum = 0;
+    for (int i = 0; i < count; ++i) {
+      const X x = load(i);
+      peak = max(x, peak);
+      sum = sum + flushed_exp(x);
+    }
+    state = {peak, state.sum + convert<double>(sum)};
+  }
+  void merge(State& state, const State& other) const {
+    state = {max(other.peak, state.peak), state.sum + other.sum};
+  }
+  Nothing finish(const State& state, const X*, X* results) const {
+    const D own_term = convert<double>(flushed_exp(state.peak));
+    const ShiftedSum<M> shifted{state.peak, max(0, state.sum / own_term - 1)};
+    // Taking 1 away has cost the digits that a result near zero would need.
+    const auto is_near_zero = (abs(state.peak) < 1) & (convert<T>(shifted.rest) < T(0.5));
+    raise_overflow_if(is_near_zero | (state.peak < -40) | (state.peak > 64));
+    return LogSumExp<M>().finish(shifted, nullptr, results);
+  }
+};
+
+template <class M>
+struct SliceLogSumExp : std::conditional_t<M::kCareful, LogSumExp<M>, UnshiftedLogSumExp<M>> {};
+
+template <class M>
+struct LogSumExpBp : Rule<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kGiven = 4;
+  struct Slope {
+    X peak, factor;
+    auto fields() { return std::tie(peak, factor); }
+  };
+  Slope finish(Nothing, const X* given, X*) const {
+    return {max(ShiftedSum<M>::kLowest, given[2]), given[0] / (given[3] + 1)};
+  }
+  X map(const Slope& slope, const X* x) const {
+    // `min` takes the NaN of inf - inf to zero. A NaN in the data is in the factor too.
+    return flushed_exp(min(x[0] - slope.peak, 0)) * slope.factor;
+  }
+};
+
+template <class M>
+struct ShiftedSoftmax : LogSumExp<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kResults = 0;
+  using Slope = typename LogSumExpBp<M>::Slope;
+  Slope finish(const ShiftedSum<M>& state, const X*, X*) const {
+    return {state.peak, convert<T>(inverse_or_zero(state.rest + 1))};
+  }
+  X map(const Slope& slope, const X* x) const { return LogSumExpBp<M>().map(slope, x); }
+};
+
+// Moderate scores need no shift, which leaves a plain sum.
+template <class M>
+struct UnshiftedSoftmax : Sum<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kResults = 0, kHazards = kOverflowHazards;
+  static constexpr ColumnFold kColumnFold = kMerged;
+  using Slope = X;
+  void add(Number& sum, const X* x) const { sum = sum + M::up(exp_if_moderate(x[0])); }
+  Slope finish(const Number& sum, const X*, X*) const { return M::down(select(sum == 0, 1, sum)); }
+  // A product with the inverse would not give exactly 1 for a lone row.
+  X map(const Slope& sum, const X* x) const { return exp_if_moderate(x[0]) / sum; }
+};
+
+template <class M>
+struct Softmax : std::conditional_t<M::kCareful, ShiftedSoftmax<M>, UnshiftedSoftmax<M>> {};
+
+// Its elements are the softmax and its gradient.
+template <class M>
+struct SoftmaxBp : Sum<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kElements = 2, kResults = 0, kHazards = kNoHazards;
+  using Slope = X;
+  void add(Number& sum, const X* x) const { sum = sum + M::up(x[0] * x[1]); }
+  Slope finish(const Number& sum, const X*, X*) const { return M::down(sum); }
+  X map(const Slope& mean_grad, const X* x) const { return x[0] * (x[1] - mean_grad); }
+};
+
+template <class M>
+struct LogSoftmax : LogSumExp<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kResults = 0;
+  static constexpr T kDropped = -kInfinity<T>;
+  struct Slope {
+    X peak, log_of_sum;
+    auto fields() { return std::tie(peak, log_of_sum); }
+  };
+  Slope finish(const ShiftedSum<M>& state, const X*, X*) const {
+    return {state.peak, zero_unless(~state.is_empty(), state.log_of_sum())};
+  }
+  X map(const Slope& slope, const X* x) const {
+    return gap_below(x[0], slope.peak) - slope.log_of_sum;
+  }
+};
+
+// Its elements are the log-softmax and its gradient.
+template <class M>
+struct LogSoftmaxBp : Rule<M> {
+  JAXOPS_USING_MATH;
+  static constexpr int kElements = 2;
+  struct State {
+    D grads;
+    Count has_weight;  // a mask: not all of the group is -inf
+  };
+  struct Slope {
+    X grads;
+    Count has_weight;
+    auto fields() { return std::tie(grads, has_weight); }
+  };
+  State start() const { return {0, 0}; }
+  void add(State& state, const X* x) const {
+    merge(state, {convert<double>(x[1]), x[0] != -kInfinity<T>});
+  }
+  void merge(State& state, const State& other) const {
+    state = {state.grads + other.grads, state.has_weight | other.has_weight};
+  }
+  Slope finish(const State& state, const X*, X*) const {
+    return {convert<T>(state.grads), state.has_weight};
+  }
+  X map(const Slope& slope, const X* x) const {
+    return zero_unless(slope.has_weight, x[1] - flushed_exp(x[0]) * slope.grads);
+  }
+};
+
+}  // namespace jaxops

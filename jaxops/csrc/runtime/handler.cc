@@ -1,0 +1,108 @@
+// The library's entry points. One FFI handler serves every kernel, and finds it by name.
+#include <algorithm>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "runtime/call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace jaxops {
+namespace {
+
+std::map<std::string_view, Kernel>& registry() {
+  static std::map<std::string_view, Kernel> kernels;
+  return kernels;
+}
+
+Dtype dtype_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::F32:
+      return Dtype::kFloat32;
+    case ffi::F64:
+      return Dtype::kFloat64;
+    case ffi::S32:
+      return Dtype::kInt32;
+    case ffi::PRED:
+      return Dtype::kBool;
+    default:
+      return Dtype::kOther;
+  }
+}
+
+Buffer describe(const ffi::AnyBuffer& buffer) {
+  const auto dims = buffer.dimensions();
+  return {buffer.untyped_data(), dtype_of(buffer.element_type()), dims.begin(), int(dims.size())};
+}
+
+template <class T>
+T checked(ffi::ErrorOr<T> decoded) {
+  if (!decoded.has_value()) throw std::invalid_argument(decoded.error().message());
+  return *decoded;
+}
+
+ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                  std::string_view name, ffi::Span<const int64_t> options) {
+  const auto failure = [name](ffi::ErrorCode code, const char* cause) {
+    return ffi::Error(code, "jaxops_" + std::string(name) + ": " + cause);
+  };
+  try {
+    Call call{{}, {}, {options.begin(), options.end()}, {}};
+    call.pool = {std::max<int64_t>(pool.num_threads(), 1),
+                 [&pool](auto task) { pool.Schedule(std::move(task)); }};
+    for (size_t i = 0; i < args.size(); ++i) {
+      call.inputs.push_back(describe(checked(args.get<ffi::AnyBuffer>(i))));
+    }
+    bool has_work = false;
+    for (size_t i = 0; i < rets.size(); ++i) {
+      call.results.push_back(describe(*checked(rets.get<ffi::AnyBuffer>(i))));
+      has_work |= call.results.back().leading(0) > 0;
+    }
+    if (has_work) registry().at(name)(call);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return failure(ffi::ErrorCode::kResourceExhausted, "out of memory");
+  } catch (const std::exception& error) {
+    return failure(ffi::ErrorCode::kInvalidArgument, error.what());
+  }
+}
+
+}  // namespace
+
+Registration::Registration(std::initializer_list<std::pair<const char*, Kernel>> kernels) {
+  registry().insert(kernels.begin(), kernels.end());
+}
+
+}  // namespace jaxops
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_handler, jaxops::handle,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<std::string_view>("kernel")
+                                  .Attr<ffi::Span<const int64_t>>("options"));
+
+// The kernels' names, with a space after each.
+extern "C" const char* jaxops_kernel_names() {
+  static const std::string names = [] {
+    std::string joined;
+    for (const auto& [name, kernel] : jaxops::registry()) joined.append(name).append(" ");
+    return joined;
+  }();
+  return names.c_str();
+}
+
+extern "C" int jaxops_supports_avx2() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+  return 0;
+#endif
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,154 @@
+// The backward pass of a scan over one bundle. An array of carries has one for each vector.
+#pragma once
+
+#include "scan/forward_sweep.h"
+
+namespace jaxops {
+
+// What a chunk does to the carry that enters it: `gain * carry + own`.
+template <class Number>
+struct Response {
+  Number gain, own;
+  auto fields() { return std::tie(gain, own); }
+};
+
+// Keeps the state at the start of each tile, and takes the tiles from the last to the first, so
+// that its memory barely grows with the length. A tile is run forward, to leave a note for each
+// block of steps, and then backward, with a block's links in registers.
+template <class R>
+class BackwardSweep {
+ public:
+  using T = typename R::T;
+  using X = typename R::X;
+  using Number = typename R::Number;
+  using State = typename R::State;
+  static constexpr int N = R::Math::N;
+
+  // Writes the gradients.
+  void run(Bundle<T>& bundle, const State* starts, Number* carries) {
+    if (bundle.steps() == 0) return;
+    const int64_t width = bundle.width(), vectors = Columns<N>{width}.vectors();
+    const int64_t tile = tile_steps(bundle);
+    const int64_t tiles = tile == bundle.steps() ? 1 : ceil_div(bundle.steps(), tile);
+    reserve_notes(width, tile);
+    State* checkpoints = checkpoints_.reserve(tiles * vectors);
+    std::copy_n(starts, vectors, checkpoints);
+    for (int64_t i = 1; i < tiles; ++i) {
+      State* states = checkpoints + i * vectors;
+      std::copy_n(states - vectors, vectors, states);
+      advance_tile<R, N, false>(bundle.read((i - 1) * tile, i * tile, R::kInputs), width, tile,
+                                states);
+    }
+    for (int64_t i = tiles - 1; i >= 0; --i) {
+      const int64_t begin = i * tile, end = std::min(bundle.steps(), begin + tile);
+      Panel<T> panel = bundle.read(begin, end, R::kBackwardInputs);
+      if (!bundle.is_packed()) panel.upcoming.fill(rows_ahead<T>(width, panel.stride, kBlock));
+      take_notes(panel, width, end - begin, checkpoints + i * vectors);
+      if (!bundle.is_packed()) panel.upcoming.fill(rows_ahead<T>(width, -panel.stride, kBlock));
+      retreat(panel, width, end - begin, carries);
+      bundle.write(begin, end);
+    }
+  }
+
+  // Measures one tile's responses. Unless the carry needs links, it takes no states.
+  void respond(const Panel<T>& panel, int64_t width, int64_t steps, const State* starts,
+               Response<Number>* responses) {
+    const int64_t vectors = Columns<N>{width}.vectors();
+    reserve_notes(width, steps);
+    if constexpr (R::kCarryNeedsLinks) {
+      std::copy_n(starts, vectors, checkpoints_.reserve(vectors));
+      take_notes(panel, width, steps, checkpoints_.data());
+    }
+    std::fill_n(responses, vectors, Response<Number>{1.0, 0.0});
+    retreat(panel, width, steps, responses);
+  }
+
+ private:
+  // A cheap step is taken again from the state before its block. A costly one's link is kept.
+  static constexpr bool kReplays = !R::kCarryNeedsLinks;
+  static constexpr int kBlock = kReplays && !R::Math::kCareful ? 4 : 1;
+  using Note = std::conditional_t<kReplays, State, typename R::Link>;
+
+  static int64_t tile_steps(const Bundle<T>& bundle) {
+    constexpr int64_t kElements = kBlock > 1 ? 1 << 20 : 1 << 14;
+    if (bundle.is_packed()) return std::min<int64_t>(kPackedSteps, bundle.steps());
+    if (bundle.steps() * bundle.width() <= kElements) return bundle.steps();
+    return std::min(bundle.steps(), std::max<int64_t>(16, kElements / bundle.width()));
+  }
+
+  void reserve_notes(int64_t width, int64_t steps) {
+    notes_.reserve((steps / kBlock + kBlock) * Columns<N>{width}.vectors());
+  }
+
+  // Calls `visit(size, note, v, at)` for each block of each vector `v`, whose first step is `at`.
+  // The blocks at the end that would be partial are single steps.
+  template <bool kBackwards, class F>
+  static void for_each_block(Columns<N> columns, int64_t steps, int64_t stride, Note* notes,
+                             F visit) {
+    const int64_t whole = steps / kBlock, vectors = columns.vectors();
+    const auto blocks = [&](auto size, int64_t first, int64_t count) {
+      for (int64_t done = 0; done < count; ++done) {
+        const int64_t i = kBackwards ? count - 1 - done : done;
+        const int64_t at = (first * kBlock + i * size) * stride;
+        Note* const row = notes + (first + i) * vectors;
+        for (int64_t v = 0; v < vectors; ++v) visit(size, row[v], v, at + columns.offset(v));
+      }
+    };
+    if constexpr (!kBackwards) blocks(std::integral_constant<int, kBlock>(), 0, whole);
+    if constexpr (kBlock > 1) blocks(std::integral_constant<int, 1>(), whole, steps % kBlock);
+    if constexpr (kBackwards) blocks(std::integral_constant<int, kBlock>(), 0, whole);
+  }
+
+  JAXOPS_LOOP void take_notes(const Panel<T> panel, int64_t width, int64_t steps, State* states) {
+    const auto visit = [&](auto size, Note& note, int64_t v, int64_t at) {
+      State state = states[v];
+      if constexpr (kReplays) note = state;
+      unroll<size>([&](auto i) {
+        [[maybe_unused]] const auto link =
+            R::advance(state, load_step<X, R::kInputs>(panel, at + i * panel.stride).data());
+        if constexpr (!kReplays) note = link;
+      });
+      states[v] = state;
+    };
+    for_each_block<false>({width}, steps, panel.stride, notes_.data(), visit);
+  }
+
+  template <class Carry>
+  JAXOPS_LOOP void retreat(const Panel<T> panel, int64_t width, int64_t steps,
+                           Carry* carries) const {
+    constexpr bool kWrites = std::is_same_v<Carry, Number>;
+    const auto visit = [&](auto size, const Note& note, int64_t v, int64_t first) {
+      constexpr int kSize = size;
+      const auto at = [&](int i) { return first + i * panel.stride; };
+      std::array<X, R::kBackwardInputs> inputs[kSize];
+      unroll<kSize>([&](auto i) { inputs[i] = load_step<X, R::kBackwardInputs>(panel, at(i)); });
+      typename R::Link links[kSize] = {};
+      if constexpr (!kReplays) {
+        links[0] = note;
+      } else if constexpr (kWrites) {
+        State state = note;
+        unroll<kSize>([&](auto i) { links[i] = R::advance(state, inputs[i].data()); });
+      }
+      Carry carry = carries[v];
+      unroll<kSize>([&](auto done) {
+        constexpr int i = kSize - 1 - done;
+        X gradients[R::kGradients];
+        if constexpr (kWrites) {
+          R::retreat(carry, links[i], inputs[i].data(), gradients);
+          unroll<R::kGradients>(
+              [&](auto k) { gradients[k].store(panel.outputs[k] + at(i), panel.policy); });
+        } else {
+          R::retreat(carry.own, links[i], inputs[i].data(), gradients);
+          carry.gain = R::amplify(R::gain(links[i], inputs[i].data()), carry.gain);
+        }
+      });
+      carries[v] = carry;
+    };
+    for_each_block<true>({width}, steps, panel.stride, notes_.data(), visit);
+  }
+
+  Scratch<State> checkpoints_;
+  Scratch<Note> notes_;
+};
+
+}  // namespace jaxops

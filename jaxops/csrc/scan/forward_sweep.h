@@ -1,0 +1,56 @@
+// The forward pass of a scan over one bundle. An array of states has one for each vector.
+#pragma once
+
+#include "scan/bundle.h"
+#include "simd/numbers.h"
+
+namespace jaxops {
+
+template <class X, int kCount, class T>
+JAXOPS_INLINE std::array<X, kCount> load_step(const Panel<T>& panel, int64_t at) {
+  std::array<X, kCount> values;
+  unroll<kCount>([&](auto i) {
+    values[i] = X::load(panel.inputs[i] + at);
+    if (sizeof(X) >= kVectorBytes) prefetch_near(panel.inputs[i] + at, panel.upcoming[i]);
+  });
+  return values;
+}
+
+template <class R, int N, bool kWrites, class T>
+JAXOPS_LOOP void advance_tile(const Panel<T> panel, int64_t width, int64_t steps,
+                              typename R::State* states) {
+  const Columns<N> columns{width};
+  const int64_t vectors = columns.vectors();
+  const auto advance = [&](int64_t v, int64_t begin, int64_t end) {
+    auto state = states[v];
+    for (int64_t t = begin; t < end; ++t) {
+      const int64_t at = t * panel.stride + columns.offset(v);
+      R::advance(state, load_step<Lanes<T, N>, R::kInputs>(panel, at).data());
+      if constexpr (kWrites) R::value(state).store(panel.outputs[0] + at, panel.policy);
+    }
+    states[v] = state;
+  };
+  if (N > 1 && vectors > 8) {  // wide enough to read straight through, a row at a time
+    for (int64_t t = 0; t < steps; ++t) {
+      for (int64_t v = 0; v < vectors; ++v) advance(v, t, t + 1);
+    }
+    return;
+  }
+  const int64_t at_once = vectors == 1 ? steps : vectors <= 2 ? 8 : 4;
+  for (int64_t t = 0; t < steps; t += at_once) {
+    for (int64_t v = 0; v < vectors; ++v) advance(v, t, std::min(steps, t + at_once));
+  }
+}
+
+template <class R, int N, bool kWrites, class T>
+void sweep_forward(Bundle<T>& bundle, typename R::State* states) {
+  const int64_t tile = bundle.is_packed() ? kPackedSteps : bundle.steps();
+  for (int64_t begin = 0; begin < bundle.steps(); begin += tile) {
+    const int64_t end = std::min(bundle.steps(), begin + tile);
+    advance_tile<R, N, kWrites>(bundle.read(begin, end, R::kInputs), bundle.width(), end - begin,
+                                states);
+    if (kWrites) bundle.write(begin, end);
+  }
+}
+
+}  // namespace jaxops

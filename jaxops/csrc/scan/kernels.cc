@@ -1,0 +1,115 @@
+// The kernels of the scans. Their options are `exclusive` and `reverse`.
+#include "rules/monoids.h"
+#include "runtime/dispatch.h"
+#include "scan/chunked_scan.h"
+#include "scan/scanner.h"
+#include "scan/short_scan.h"
+
+namespace jaxops {
+namespace {
+
+template <template <class> class RuleFor, bool kBackward>
+void scan_slices(const Call& call, ScanOptions options) {
+  dispatch<RuleFor>(call, [&](auto math, Team& team) {
+    using M = decltype(math);
+    const ScanProblem<RuleFor<M>, kBackward> problem(call, options);
+    const View& view = problem.view;
+    if (view.inner >= kLanes) {
+      // Columns are independent, so their split may follow the number of threads.
+      const int64_t share = ceil_div(view.inner, ceil_div(team.threads(), view.outer) * 32) * 32;
+      const Strips strips{
+          view.inner, view.elements() < 2 * kTaskElements ? 1024 : std::min<int64_t>(share, 1024)};
+      team.run_ranges(view.outer * strips.count(), view.length * strips.widest(),
+                      [&](int64_t first, int64_t last) {
+                        Scanner scanner(problem);
+                        for (int64_t i = first; i < last; ++i) {
+                          const int64_t strip = i % strips.count();
+                          const int64_t sequence =
+                              i / strips.count() * view.inner + strips.first(strip);
+                          scanner.scan_columns(view.start_of(sequence), view.length,
+                                               strips.size(strip), sequence);
+                        }
+                      });
+    } else if (view.length < kShortLength) {
+      team.run_ranges(view.slices(), view.length, [&](int64_t first, int64_t last) {
+        scan_short_sequences(problem, first, last);
+      });
+    } else if (view.slices() <= kPackedLanes && view.length >= 64) {
+      ChunkedScan<RuleFor, M, kBackward>(team, problem).run();
+    } else {
+      team.run_ranges(
+          ceil_div(view.slices(), kPackedLanes), kPackedLanes * view.length,
+          [&](int64_t first, int64_t last) {
+            Scanner scanner(problem);
+            for (int64_t i = first * kPackedLanes; i < last * kPackedLanes; i += kPackedLanes) {
+              scanner.scan_sequences(i, std::min<int64_t>(kPackedLanes, view.slices() - i));
+            }
+          });
+    }
+  });
+}
+
+// Scans each run of rows on its own. The last input is true at the first row of a run.
+template <template <class> class RuleFor, bool kBackward>
+void scan_runs(const Call& call, ScanOptions options) {
+  const View view(call.inputs.at(0));
+  const int64_t rows = view.outer * view.length;
+  const uint8_t* cuts = call.inputs.back().as<uint8_t>({rows});
+  const auto next_run = [&](int64_t row, int64_t limit) {
+    if (row >= limit) return limit;
+    if (cuts[row]) return row;
+    const void* cut = std::memchr(cuts + row, 1, limit - row);
+    return cut ? static_cast<const uint8_t*>(cut) - cuts : limit;
+  };
+  dispatch_on_width<RuleFor>(call, view.inner, [&](auto math, Team& team) {
+    const ScanProblem<RuleFor<decltype(math)>, kBackward> problem(call, options);
+    const Strips strips{view.inner, 1024};
+    // A task scans the runs that start within its rows, wherever they end.
+    team.run_ranges(rows, view.inner, [&](int64_t first, int64_t last) {
+      Scanner scanner(problem);
+      // Where a problem of the batch ends.
+      int64_t limit = ceil_div(first, view.length) * view.length;
+      for (int64_t row = next_run(first, std::min(limit, last)), end; row < last; row = end) {
+        if (row == limit) limit += view.length;
+        end = next_run(row + 1, limit);
+        if (end - row < kShortLength) {
+          scan_short_run(problem, row, end - row);
+          continue;
+        }
+        for (int64_t strip = 0; strip < strips.count(); ++strip) {
+          scanner.scan_columns(row * view.inner + strips.first(strip), end - row,
+                               strips.size(strip), 0);
+        }
+      }
+    });
+  });
+}
+
+using Driver = void (*)(const Call&, ScanOptions);
+
+template <Driver kDriver, bool kFlipped = false>
+void kernel(const Call& call) {
+  kDriver(call, {call.options.at(0) != 0, (call.options.at(1) != 0) != kFlipped});
+}
+
+// The gradient of a running sum is the running sum of the gradient, the other way round.
+const Registration kKernels{
+    {"cumsum", kernel<scan_slices<RunningSum, false>>},
+    {"cumsum_bp", kernel<scan_slices<RunningSum, false>, true>},
+    {"cumprod", kernel<scan_slices<RunningProduct, false>>},
+    {"cumprod_bp", kernel<scan_slices<RunningProduct, true>>},
+    {"cumlogsumexp", kernel<scan_slices<RunningLogSumExp, false>>},
+    {"cumlogsumexp_bp", kernel<scan_slices<RunningLogSumExp, true>>},
+    {"linear_recurrence", kernel<scan_slices<Recurrence, false>>},
+    {"linear_recurrence_bp", kernel<scan_slices<Recurrence, true>>},
+    {"segment_cumsum", kernel<scan_runs<RunningSum, false>>},
+    {"segment_cumsum_bp", kernel<scan_runs<RunningSum, false>, true>},
+    {"segment_cumprod", kernel<scan_runs<RunningProduct, false>>},
+    {"segment_cumprod_bp", kernel<scan_runs<RunningProduct, true>>},
+    {"segment_cumlogsumexp", kernel<scan_runs<RunningLogSumExp, false>>},
+    {"segment_cumlogsumexp_bp", kernel<scan_runs<RunningLogSumExp, true>>},
+    {"reduce_prod_bp", [](const Call& call) { scan_slices<WholeProduct, true>(call, {}); }},
+};
+
+}  // namespace
+}  // namespace jaxops

@@ -1,0 +1,79 @@
+// Scans of sequences too short to be worth a bundle.
+#pragma once
+
+#include "scan/scanner.h"
+
+namespace jaxops {
+
+constexpr int kShortLength = 8;
+
+// Scans one vector of sequences through `read(pointer)` and `write(pointer, values)`, which are
+// given each step's place in an array, less that of the first step.
+template <class R, bool kBackward, class Read, class Write>
+JAXOPS_INLINE void scan_few_steps(const ScanProblem<R, kBackward>& problem, int64_t steps,
+                                  const typename R::X& given, Read read, Write write) {
+  using X = typename R::X;
+  constexpr int kInputs = kBackward ? R::kBackwardInputs : R::kInputs;
+  const auto& arrays = problem.arrays;
+  X inputs[kShortLength][kInputs];
+  auto advance = [&, state = R::start(given)](int64_t t) mutable {
+    unroll<kInputs>([&](auto i) { inputs[t][i] = read(arrays.inputs[i] + t * arrays.stride); });
+    const auto link = R::advance(state, inputs[t]);
+    if constexpr (!kBackward) write(arrays.outputs[0] + t * arrays.stride, R::value(state));
+    return link;
+  };
+  if constexpr (kBackward) {
+    typename R::Link links[kShortLength];
+    for (int64_t t = 0; t < steps; ++t) links[t] = advance(t);
+    auto carry = R::seed(given);
+    for (int64_t t = steps - 1; t >= 0; --t) {
+      X gradients[R::kGradients];
+      R::retreat(carry, links[t], inputs[t], gradients);
+      unroll<R::kGradients>(
+          [&](auto i) { write(arrays.outputs[i] + t * arrays.stride, gradients[i]); });
+    }
+  } else {
+    for (int64_t t = 0; t < steps; ++t) advance(t);
+  }
+}
+
+// Each lane gathers a sequence of its own.
+template <class R, bool kBackward>
+JAXOPS_LOOP void scan_short_sequences(const ScanProblem<R, kBackward> problem, int64_t first,
+                                      int64_t last) {
+  using X = typename R::X;
+  for (; first < last; first += kLanes) {
+    // Lanes past the last sequence repeat it.
+    const auto sequence = [&](int lane) { return std::min(first + lane, last - 1); };
+    int64_t starts[kLanes];
+    unroll<kLanes>([&](auto lane) { starts[lane] = problem.first_step(sequence(lane)); });
+    for (int lane = 0; problem.options.exclusive && lane < kLanes; ++lane) {
+      problem.fill_edge(starts[lane], problem.view.length, 1);
+    }
+    scan_few_steps(
+        problem, problem.steps(problem.view.length),
+        X::generate([&](int lane) { return problem.given_for(sequence(lane)); }),
+        [&](const auto* row) { return X::generate([&](int lane) { return row[starts[lane]]; }); },
+        [&](auto* row, const X& values) {
+          unroll<kLanes>([&](auto lane) { row[starts[lane]] = values[lane]; });
+        });
+  }
+}
+
+// Scans all the columns of `length` rows, from `row` on.
+template <class R, bool kBackward>
+JAXOPS_LOOP void scan_short_run(const ScanProblem<R, kBackward>& problem, int64_t row,
+                                int64_t length) {
+  using X = typename R::X;
+  const Columns<R::Math::N> columns{problem.view.inner};
+  const int64_t first = problem.first_step(row * columns.width, length);
+  problem.fill_edge(first, length, columns.width);
+  for (int64_t v = 0; v < columns.vectors(); ++v) {
+    const int64_t at = first + columns.offset(v);
+    scan_few_steps(
+        problem, problem.steps(length), 0, [&](const auto* step) { return X::load(step + at); },
+        [&](auto* step, const X& values) { values.store(step + at); });
+  }
+}
+
+}  // namespace jaxops

@@ -1,0 +1,105 @@
+// The kernels of the segment ops. Their last input is the ids, and their first option the number
+// of segments.
+#include "rules/exponentials.h"
+#include "rules/reducers.h"
+#include "segment/runner.h"
+
+namespace jaxops {
+namespace {
+
+Grouping grouping_of(const Call& call) {
+  const int64_t width = call.inputs.at(0).dim(0);
+  return grouping_by(call.inputs.back(), call.options.at(0), width);
+}
+
+template <template <class> class RuleFor>
+void reduce_segments(const Call& call, Variant variant) {
+  const Grouping grouping = grouping_of(call);
+  const Settings settings{variant, call.options.size() > 1 ? double(call.options[1]) : 0, -1};
+  dispatch_on_width<RuleFor>(call, grouping.width, [&](auto math, Team& team) {
+    using R = RuleFor<decltype(math)>;
+    const BoundRule<R> bound(call, settings, checked_product({grouping.all_rows(), grouping.width}),
+                             checked_product({grouping.all_segments(), grouping.width}));
+    SegmentRunner(team, bound, grouping, StoredRows<R>{bound.elements, grouping.width}).run();
+  });
+}
+
+// What came before, times what follows: dividing the product by x would fail at a zero.
+template <class M, class T = typename M::T>
+JAXOPS_LOOP void leave_one_out(Members members, int64_t width, const T* x, const T* grad, T* dx,
+                               Scratch<typename M::Number>& scratch) {
+  using X = typename M::X;
+  using Number = typename M::Number;
+  const Columns<M::N> columns{width};
+  const int64_t size = members.end - members.begin;
+  Number* before = scratch.reserve(size);
+  for (int64_t v = 0; v < columns.vectors(); ++v) {
+    const auto at = [&](int64_t i) {
+      return (members.base + members.begin[i]) * width + columns.offset(v);
+    };
+    Number product = 1.0;
+    for (int64_t i = 0; i < size; ++i) {
+      before[i] = product;
+      product = M::product(M::factor(X::load(x + at(i))), product);
+    }
+    product = M::factor(X::load(grad + columns.offset(v)));
+    for (int64_t i = size - 1; i >= 0; --i) {
+      M::down_quietly(M::product(before[i], product)).store(dx + at(i));
+      product = M::product(M::factor(X::load(x + at(i))), product);
+    }
+  }
+}
+
+void segment_prod_bp(const Call& call) {
+  const Grouping grouping = grouping_of(call);
+  const int64_t width = grouping.width;
+  dispatch_on_width<Product>(call, width, [&](auto math, Team& team) {
+    using M = decltype(math);
+    using T = typename M::T;
+    const T* x = call.inputs.at(0).as<T>({grouping.all_rows(), width});
+    const T* grad = call.inputs.at(1).as<T>({grouping.all_segments(), width});
+    T* dx = call.results.at(0).as<T>({grouping.all_rows(), width});
+    const SortedRows sorted(team, grouping);
+    sorted.for_each_range(team, [&](int64_t problem, int64_t first, int64_t last) {
+      Scratch<typename M::Number> scratch;
+      for (int64_t segment = first; segment < last; ++segment) {
+        const T* own_grad = grad + (problem * grouping.segments + segment) * width;
+        leave_one_out<M>(sorted.members(problem, segment), width, x, own_grad, dx, scratch);
+      }
+    });
+    sorted.fill_dropped(team, dx, T{0});
+  });
+}
+
+template <template <class> class RuleFor, Variant kVariant = kUsual>
+void kernel(const Call& call) {
+  reduce_segments<RuleFor>(call, kVariant);
+}
+
+const Registration kKernels{
+    {"segment_sum", kernel<Sum>},
+    {"segment_sum_bp", kernel<SumBp>},
+    {"segment_mean", kernel<Mean>},
+    {"segment_mean_bp", kernel<MeanBp>},
+    {"segment_sqrt_n", kernel<Mean, kOverRoot>},
+    {"segment_sqrt_n_bp", kernel<MeanBp>},
+    {"segment_prod", kernel<Product>},
+    {"segment_prod_bp", segment_prod_bp},
+    {"segment_max", kernel<Max>},
+    {"segment_max_bp", kernel<MaxBp>},
+    {"segment_min", kernel<Max, kMinimum>},
+    {"segment_min_bp", kernel<MaxBp>},
+    {"segment_logsumexp", kernel<LogSumExp>},
+    {"segment_logsumexp_bp", kernel<LogSumExpBp>},
+    {"segment_softmax", kernel<Softmax>},
+    {"segment_softmax_bp", kernel<SoftmaxBp>},
+    {"segment_log_softmax", kernel<LogSoftmax>},
+    {"segment_log_softmax_bp", kernel<LogSoftmaxBp>},
+    {"segment_variance", kernel<Variance>},
+    {"segment_variance_bp", kernel<VarianceBp>},
+    {"segment_stdev", kernel<Variance, kStdev>},
+    {"segment_stdev_bp", kernel<VarianceBp, kStdev>},
+};
+
+}  // namespace
+}  // namespace jaxops

@@ -1,0 +1,96 @@
+// The rows, sorted by their segments.
+#pragma once
+
+#include <numeric>
+
+#include "segment/segments.h"
+
+namespace jaxops {
+
+// The rows of one segment, in their first order. A row's number is `base + *i`.
+struct Members {
+  const uint32_t* begin;
+  const uint32_t* end;
+  const uint32_t* limit;  // the end of the last segment, up to which one may prefetch
+  int64_t base;
+};
+
+// A stable counting sort of the rows, with the dropped ones after the last segment. One thread
+// sorts each problem: several would fight over the same cache lines.
+class SortedRows {
+ public:
+  SortedRows(Team& team, const Grouping& grouping)
+      : grouping_(grouping),
+        starts_(checked_product({grouping.batch, grouping.segments + 3})),
+        order_(grouping.all_rows()) {
+    team.run_ranges(grouping.batch, grouping.rows + grouping.segments,
+                    [&](int64_t first, int64_t last) {
+                      for (int64_t problem = first; problem < last; ++problem) sort(problem);
+                    });
+  }
+
+  // `segment` may be the number of segments, for the dropped rows.
+  Members members(int64_t problem, int64_t segment) const {
+    const int64_t base = problem * grouping_.rows;
+    const uint32_t *order = order_.data() + base, *starts = starts_of(problem);
+    return {order + starts[segment], order + starts[segment + 1],
+            order + starts[grouping_.segments], base};
+  }
+
+  // Calls `visit(problem, first, last)` on ranges of segments that are about equally much work.
+  void for_each_range(Team& team,
+                      const std::function<void(int64_t, int64_t, int64_t)>& visit) const {
+    const int64_t work = grouping_.rows + grouping_.segments;
+    const int64_t shares = ceil_div(work * grouping_.width, kTaskElements);
+    const int64_t share = ceil_div(work, shares);
+    team.run_ranges(
+        grouping_.batch * shares, share * grouping_.width, [&](int64_t first, int64_t last) {
+          for (int64_t i = first; i < last; ++i) {
+            const int64_t problem = i / shares, done = i % shares * share;
+            visit(problem, segment_after(problem, done), segment_after(problem, done + share));
+          }
+        });
+  }
+
+  template <class T>
+  void fill_dropped(Team& team, T* output, T value) const {
+    team.run_ranges(grouping_.batch, grouping_.rows, [&](int64_t first, int64_t last) {
+      for (int64_t problem = first; problem < last; ++problem) {
+        const Members dropped = members(problem, grouping_.segments);
+        for (const uint32_t* i = dropped.begin; i < dropped.end; ++i) {
+          std::fill_n(output + (dropped.base + *i) * grouping_.width, grouping_.width, value);
+        }
+      }
+    });
+  }
+
+ private:
+  uint32_t* starts_of(int64_t problem) const {
+    return &starts_[problem * (grouping_.segments + 3)];
+  }
+
+  void sort(int64_t problem) {
+    const int64_t rows = grouping_.rows;
+    const uint32_t segments = grouping_.segments;
+    const int32_t* ids = grouping_.ids + problem * rows;
+    const auto bucket = [=](int64_t row) { return std::min<uint32_t>(ids[row], segments); };
+    // Counted two places up and advanced one place up, each start ends in its own place.
+    uint32_t *starts = starts_of(problem), *order = order_.data() + problem * rows;
+    std::fill_n(starts, segments + int64_t{3}, 0);
+    for (int64_t row = 0; row < rows; ++row) ++starts[bucket(row) + 2];
+    std::partial_sum(starts, starts + segments + 3, starts);
+    for (int64_t row = 0; row < rows; ++row) order[starts[bucket(row) + 1]++] = row;
+  }
+
+  // The first segment with at least `work` rows and segments before it.
+  int64_t segment_after(int64_t problem, int64_t work) const {
+    const uint32_t* starts = starts_of(problem);
+    const auto is_before = [=](const uint32_t& start) { return start + (&start - starts) < work; };
+    return std::partition_point(starts, starts + grouping_.segments, is_before) - starts;
+  }
+
+  const Grouping grouping_;
+  Scratch<uint32_t> starts_, order_;
+};
+
+}  // namespace jaxops

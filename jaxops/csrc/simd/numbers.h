@@ -1,0 +1,161 @@
+// The two number types that kernels accumulate in.
+//
+// A kernel runs in doubles first. If the processor's status flags then show that a value left
+// their range, it runs again in Wide numbers, which have an exponent of their own.
+#pragma once
+
+#include "simd/elementary.h"
+#include "simd/records.h"
+
+namespace jaxops {
+
+template <int N>
+using Doubles = Lanes<double, N>;
+
+// mantissa * 2^exponent. A zero factor can erase a NaN in the mantissa, but none in the exponent.
+template <int N>
+struct Wide {
+  using D = Doubles<N>;
+  static constexpr double kZeroExponent = -1e18;  // below any other, so that sums align right
+
+  D mantissa, exponent;
+  auto fields() { return std::tie(mantissa, exponent); }
+
+  Wide() = default;
+  Wide(double value) : Wide(D(value)) {}
+  Wide(const D& value, const D& shift = 0) {
+    constexpr uint64_t kField = uint64_t{0x7ff} << kMantissaBits<double>;
+    const auto bits = bits_of(value), field = bits & kField;
+    const auto is_zero = value == 0;
+    const auto is_special = is_zero | (reinterpret<double>(field) == kInfinity<double>);
+    mantissa = select(is_special, value, reinterpret<double>((bits ^ field) | bits_of(D(1))));
+    exponent = select(is_zero, min(kZeroExponent, shift), shift + exponent_field<double>(field));
+  }
+
+  static D power_of_two(const D& exponent) {
+    const D biased = min(1023, max(-1022, exponent)) + (kRounder<double> + kExponentBias<double>);
+    return reinterpret<double>(bits_of(biased) << kMantissaBits<double>);
+  }
+  D value() const {
+    const D first = min(1000, max(-1000, exponent));
+    // The last term passes on a NaN in the exponent.
+    return mantissa * power_of_two(first) * power_of_two(exponent - first) + exponent * 0;
+  }
+
+  friend Wide operator*(const Wide& a, const Wide& b) {
+    return {a.mantissa * b.mantissa, a.exponent + b.exponent};
+  }
+  friend Wide operator/(const Wide& a, const Wide& b) {
+    return {a.mantissa / b.mantissa, a.exponent - b.exponent};
+  }
+  friend Wide operator+(const Wide& a, const Wide& b) {
+    const D gap = a.exponent - b.exponent;
+    const auto a_leads = gap > 0;
+    const D trailing = select(a_leads, b.mantissa, a.mantissa) * power_of_two(negative_abs(gap));
+    return {select(a_leads, a.mantissa, b.mantissa) + trailing,
+            max(a.exponent, b.exponent) + gap * 0};
+  }
+  friend Wide operator-(const Wide& a, Wide b) {
+    b.mantissa = 0 - b.mantissa;
+    return a + b;
+  }
+  friend Wide sqrt(const Wide& a) {
+    const D half = (a.exponent * 0.5 + kRounder<double>)-kRounder<double>;
+    return {sqrt(a.mantissa * power_of_two(a.exponent - 2 * half)), half};
+  }
+};
+
+// 1 / a, or 0 for 0.
+template <int N>
+JAXOPS_INLINE Doubles<N> inverse_or_zero(const Doubles<N>& a) {
+  return zero_unless(a != 0, 1 / select(a == 0, 1, a));
+}
+template <int N>
+JAXOPS_INLINE Wide<N> inverse_or_zero(const Wide<N>& a) {
+  return {inverse_or_zero(a.mantissa), 0 - a.exponent};
+}
+
+// a * b, where a zero `a` erases any `b`, and a zero `b` erases an infinite `a`.
+template <int N>
+JAXOPS_INLINE Wide<N> erasing_product(const Wide<N>& a, const Wide<N>& b) {
+  const auto erased = (a.mantissa == 0) | ((b.mantissa == 0) & ~is_nan(a.mantissa));
+  return {zero_unless(~erased, a.mantissa * b.mantissa), a.exponent + b.exponent};
+}
+// In doubles, zero times infinity raises a flag, and the kernel starts again.
+template <int N>
+JAXOPS_INLINE Doubles<N> erasing_product(const Doubles<N>& a, const Doubles<N>& b) {
+  return zero_unless(a != 0, a * b);
+}
+
+// a * b, where either zero erases anything.
+template <int N>
+JAXOPS_INLINE Doubles<N> product_or_zero(const Doubles<N>& a, const Doubles<N>& b) {
+  return zero_unless((a != 0) & (b != 0), a * b);
+}
+template <int N>
+JAXOPS_INLINE Wide<N> product_or_zero(const Wide<N>& a, const Wide<N>& b) {
+  return {product_or_zero(a.mantissa, b.mantissa), a.exponent + b.exponent};
+}
+
+// The types of one run of a kernel: N lanes of data of type T, in doubles or with care.
+template <class T_, int N_, bool kCareful_>
+struct Math {
+  using T = T_;
+  static constexpr int N = N_;
+  static constexpr bool kCareful = kCareful_;
+  static constexpr bool kIsDouble = std::is_same_v<T, double>;
+  using X = Lanes<T, N>;
+  using Count = Lanes<Bits<T>, N>;
+  using Number = std::conditional_t<kCareful, Wide<N>, Doubles<N>>;
+  using OneLane = Math<T, 1, kCareful>;
+
+  static Number up(const X& x) { return convert<double>(x); }
+  static X down(const Number& number) {
+    if constexpr (kCareful) {
+      return convert<T>(number.value());
+    } else {
+      return convert<T>(number);
+    }
+  }
+  // Counts are below 2^31, and signed numbers convert far more quickly.
+  template <class To = double>
+  static Lanes<To, N> counted(const Count& count) {
+    return convert<To>(reinterpret<std::make_signed_t<Bits<T>>>(count));
+  }
+
+  // In a product, a zero wins over an infinity, but a NaN outlasts a zero.
+  static Number factor(const X& x) {
+    const Doubles<N> wider = convert<double>(x);
+    if constexpr (kCareful) {
+      return {wider, zero_unless(is_nan(wider), wider)};
+    } else {
+      return wider;
+    }
+  }
+  static Number product(const Number& a, const Number& b) {
+    if constexpr (kCareful) {
+      return erasing_product(a, b);
+    } else {
+      return a * b;
+    }
+  }
+  // As `down`, but a result that is merely too small for float32 raises no flag.
+  static X down_quietly(const Number& number) {
+    if constexpr (kCareful || kIsDouble) {
+      return down(number);
+    } else {
+      return down(zero_unless(~(abs(number) < std::numeric_limits<T>::min()), number));
+    }
+  }
+};
+
+// Gives a struct that is templated on a Math `M` its names.
+#define JAXOPS_USING_MATH            \
+  using Math = M;                    \
+  using T = typename M::T;           \
+  using X = typename M::X;           \
+  using Count = typename M::Count;   \
+  using Number = typename M::Number; \
+  using D = Doubles<M::N>
+
+}  // namespace jaxops
