@@ -32,7 +32,7 @@ def is_half(array: Any) -> bool:
     return array.dtype in _FLOATS[2:]
 
 
-def wide_dtype(dtype: DTypeLike) -> np.dtype:
+def compute_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype to compute in: float32 for the half types."""
     return jnp.dtype("float32" if dtype in _FLOATS[2:] else dtype)
 

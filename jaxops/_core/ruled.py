@@ -14,7 +14,7 @@ class Rules:
 
     keeps_integers: ClassVar[bool] = False
     is_linear: ClassVar[bool] = False
-    # (groups or lines, x, x's tangent) -> the result's tangent, where `gradient` is not linear
+    # (groups or along, x, x's tangent) -> the result's tangent, where `gradient` is not linear
     # in form.
     tangent: ClassVar[Callable[..., Array] | None] = None
 

@@ -41,7 +41,7 @@ class Plain(NamedTuple):
         return self.number
 
 
-class Wide(NamedTuple):
+class Extended(NamedTuple):
     """`mantissa * 2**exponent`, which neither overflows nor underflows. It has no derivative.
 
     A zero is marked in the exponent, so it erases whatever the mantissa holds: an infinity, or
@@ -52,7 +52,7 @@ class Wide(NamedTuple):
     exponent: Any
 
     @staticmethod
-    def of(x: Array, erasable: bool = False) -> "Wide":
+    def of(x: Array, erasable: bool = False) -> "Extended":
         """`x`, whose NaNs outlast a later zero factor unless they are `erasable`."""
         x, info = lax.stop_gradient(x), jnp.finfo(x.dtype)
         digits, bias = int(info.nmant), largest_exponent(x.dtype) + 1
@@ -63,34 +63,36 @@ class Wide(NamedTuple):
         exponent = ((field >> digits) - bias).astype(x.dtype)
         exponent = jnp.where(is_subnormal, exponent - digits, exponent)
         exponent = jnp.where(x == 0, _ZERO_EXPONENT, exponent)
-        return Wide(mantissa, exponent if erasable else jnp.where(jnp.isnan(x), x, exponent))
+        return Extended(mantissa, exponent if erasable else jnp.where(jnp.isnan(x), x, exponent))
 
     @staticmethod
-    def zero() -> "Wide":
-        return Wide(1.0, _ZERO_EXPONENT)
+    def zero() -> "Extended":
+        return Extended(1.0, _ZERO_EXPONENT)
 
     @staticmethod
-    def one() -> "Wide":
-        return Wide(1.0, 0.0)
+    def one() -> "Extended":
+        return Extended(1.0, 0.0)
 
-    def times(self, earlier: "Wide") -> "Wide":
+    def times(self, earlier: "Extended") -> "Extended":
         """The product, in which an `earlier` zero does not erase a NaN."""
         mantissa = self.mantissa * earlier.mantissa
         exponent = self.exponent + jnp.where(jnp.isnan(self.mantissa), 0, earlier.exponent)
         carries = jnp.abs(mantissa) >= 2
-        return Wide(
+        return Extended(
             jnp.where(carries, mantissa / 2, mantissa), jnp.where(carries, exponent + 1, exponent)
         )
 
-    def times_or_zero(self, other: "Wide") -> "Wide":
+    def times_or_zero(self, other: "Extended") -> "Extended":
         """A last product, in which either zero erases a NaN."""
-        return Wide(self.mantissa * other.mantissa, self.exponent + other.exponent)
+        return Extended(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
-    def plus(self, other: "Wide") -> "Wide":
+    def plus(self, other: "Extended") -> "Extended":
         exponent = jnp.maximum(self.exponent, other.exponent)
         first, second = (x._live() * power_of_two(x.exponent - exponent) for x in (self, other))
         total = first + second
-        return Wide(total, jnp.where(total == 0, jnp.minimum(exponent, _ZERO_EXPONENT), exponent))
+        return Extended(
+            total, jnp.where(total == 0, jnp.minimum(exponent, _ZERO_EXPONENT), exponent)
+        )
 
     def value(self) -> Array:
         half = jnp.floor(self.exponent / 2)
@@ -101,5 +103,5 @@ class Wide(NamedTuple):
         return jnp.where(self.exponent < _ZERO_EXPONENT / 2, 0, self.mantissa)
 
 
-Number = Any  # a Plain or a Wide
-NumberType = type[Plain] | type[Wide]
+Number = Any  # a Plain or a Extended
+NumberType = type[Plain] | type[Extended]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._core.arguments import wide_dtype
+from jaxops._core.arguments import compute_dtype
 
 HEADROOM = 2.0**32  # dividing by this leaves room to add more terms than any array has
 
@@ -18,9 +18,9 @@ def opaque(constant: float, like: Array) -> Array:
     return lax.optimization_barrier(jnp.asarray(constant, like.dtype))
 
 
-def widen(x: Array) -> Array:
+def upcast(x: Array) -> Array:
     """Half types as float32, and any other type as it is."""
-    return x.astype(wide_dtype(x.dtype))
+    return x.astype(compute_dtype(x.dtype))
 
 
 def largest_exponent(dtype: DTypeLike) -> int:
@@ -80,7 +80,7 @@ def gap_below(x: Array, peak: Array) -> Array:
 
 def round_toward_zero(x: Array, dtype: DTypeLike) -> Array:
     """Convert to `dtype`, without growing any magnitude if that is a half type."""
-    x = x.astype(wide_dtype(dtype))
+    x = x.astype(compute_dtype(dtype))
     if x.dtype == dtype:
         return x
     # On bits, since XLA may elide a round trip through the half type.

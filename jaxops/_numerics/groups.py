@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._numerics.extended import NumberType, Wide
-from jaxops._numerics.rescue import plain_or_wide, running_products
-from jaxops._numerics.scan_axis import Lines, run_starts
+from jaxops._numerics.extended import Extended, NumberType
+from jaxops._numerics.rescue import plain_or_extended, running_products
+from jaxops._numerics.scan_axis import ScanAxis, run_starts
 from jaxops._numerics.views import View
 
 
@@ -110,13 +110,17 @@ class Slices:
         x = self.keep(x, 1)
         if jnp.issubdtype(x.dtype, jnp.integer):
             return jnp.prod(x, self.axes, keepdims=self.keepdims)
-        one = Wide(*(np.array(part, x.dtype) for part in Wide.one()))
-        return lax.reduce(Wide.of(x), one, Wide.times, self.axes).value().reshape(self.result_shape)
+        one = Extended(*(np.array(part, x.dtype) for part in Extended.one()))
+        return (
+            lax.reduce(Extended.of(x), one, Extended.times, self.axes)
+            .value()
+            .reshape(self.result_shape)
+        )
 
     def product_of_others(self, x: Array, factor: Array) -> Array:
         view = self.view
         merged = view.merge(self.keep(x, 1)), view.merge(self.keep(factor))
-        return view.restore(_product_of_others(Lines(view.axis), *merged))
+        return view.restore(_product_of_others(ScanAxis(view.axis), *merged))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,16 +179,16 @@ class Segments:
         if jnp.issubdtype(x.dtype, jnp.integer):
             return self._scatter("multiply", x, 1)
         # A scatter cannot carry an exponent, so scan the sorted rows and keep each run's last.
-        order, ids, cuts = self._sorted()
-        lines = Lines(0, cuts=self._as_column(cuts))
-        is_last = Lines(0, reverse=True).shift(cuts, True)
-        products = running_products(lines, self.keep(x, 1)[order])
+        order, ids, boundaries = self._sorted()
+        scan_axis = ScanAxis(0, boundaries=self._as_column(boundaries))
+        is_last = ScanAxis(0, reverse=True).shift(boundaries, True)
+        products = running_products(scan_axis, self.keep(x, 1)[order])
         return self._scatter("set", products, 1, jnp.where(is_last, ids, -1))
 
     def product_of_others(self, x: Array, factor: Array) -> Array:
-        order, _, cuts = self._sorted()
-        lines = Lines(0, cuts=self._as_column(cuts))
-        others = _product_of_others(lines, self.keep(x, 1)[order], self.keep(factor)[order])
+        order, _, boundaries = self._sorted()
+        scan_axis = ScanAxis(0, boundaries=self._as_column(boundaries))
+        others = _product_of_others(scan_axis, self.keep(x, 1)[order], self.keep(factor)[order])
         return others[jnp.zeros_like(order).at[order].set(lax.iota(np.int32, order.shape[0]))]
 
 
@@ -194,11 +198,13 @@ def _limits(dtype: np.dtype) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
-def _product_of_others(lines: Lines, x: Array, factor: Array) -> Array:
+def _product_of_others(scan_axis: ScanAxis, x: Array, factor: Array) -> Array:
     """What came before, times what follows: dividing the product by `x` would fail at a zero."""
 
     def rule(number: NumberType) -> Array:
-        before, after = (way.products_before(number.of(x)) for way in (lines, lines.backwards()))
+        before, after = (
+            way.products_before(number.of(x)) for way in (scan_axis, scan_axis.backwards())
+        )
         return before.times(after).times(number.of(factor)).value()
 
-    return plain_or_wide(rule, lines, x, factor)
+    return plain_or_extended(rule, scan_axis, x, factor)

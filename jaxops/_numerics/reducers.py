@@ -126,7 +126,7 @@ class Max(Reducer):
         dtype = jnp.float32 if jnp.issubdtype(x.dtype, jnp.integer) else x.dtype
         return extreme, groups.count(x == groups.spread(extreme), dtype)
 
-    def is_winner(self, groups: Groups, x: Array, results: Sequence[Array]) -> Array:
+    def is_extreme_element(self, groups: Groups, x: Array, results: Sequence[Array]) -> Array:
         """Where the gradient is not zero. In a group that holds NaN, it is NaN throughout."""
         extreme = groups.spread(results[0])
         return (x == extreme) | jnp.isnan(extreme)
@@ -134,7 +134,7 @@ class Max(Reducer):
     def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
         extreme, ties = results
         share = grad / jnp.where(jnp.isnan(extreme), extreme, jnp.maximum(ties, 1))
-        return jnp.where(self.is_winner(groups, x, results), groups.spread(share), 0)
+        return jnp.where(self.is_extreme_element(groups, x, results), groups.spread(share), 0)
 
 
 class Min(Max):

@@ -16,15 +16,15 @@ Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
-class Lines:
+class ScanAxis:
     """The sequences along one axis of an array, in one direction."""
 
     axis: int
     reverse: bool = False
     # Cuts the sequences: True at the lowest index of each piece. It has the arrays' rank.
-    cuts: Array | None = None
+    boundaries: Array | None = None
 
-    def backwards(self) -> "Lines":
+    def backwards(self) -> "ScanAxis":
         return dataclasses.replace(self, reverse=not self.reverse)
 
     def steps(self, x: Array) -> int:
@@ -34,11 +34,15 @@ class Lines:
     def shift(self, values: Tree, fill: Any) -> Tree:
         """Each element's predecessor, and `fill` for those that have none."""
         shifted = jax.tree.map(lambda x, f: self._step(x, f, self.reverse), values, fill)
-        return shifted if self.cuts is None else _replace(self._starts(self.cuts), fill, shifted)
+        return (
+            shifted
+            if self.boundaries is None
+            else _replace(self._starts(self.boundaries), fill, shifted)
+        )
 
     def scan(self, combine: Callable[[Tree, Tree], Tree], values: Tree, identity: Any) -> Tree:
         """The inclusive scan of an associative `combine(earlier, later)`."""
-        if self.cuts is None:
+        if self.boundaries is None:
             return self._scan(combine, values, identity)
 
         def restarting(earlier: Any, later: Any) -> Any:
@@ -47,10 +51,10 @@ class Lines:
                 _replace(later[0], identity, earlier[1]), later[1]
             )
 
-        return self._scan(restarting, (self._starts(self.cuts), values), (False, identity))[1]
+        return self._scan(restarting, (self._starts(self.boundaries), values), (False, identity))[1]
 
     def sums(self, x: Array) -> Array:
-        if self.cuts is None:
+        if self.boundaries is None:
             return lax.cumsum(x, self.axis, self.reverse)
         return self.scan(lax.add, x, 0)
 
@@ -69,8 +73,8 @@ class Lines:
         backwards = self.backwards()
         return backwards.recurrence(backwards.shift(gates, gates.one()), grad)[1]
 
-    def _starts(self, cuts: Array) -> Array:
-        return self._step(cuts, True, toward_lower=True) if self.reverse else cuts
+    def _starts(self, boundaries: Array) -> Array:
+        return self._step(boundaries, True, toward_lower=True) if self.reverse else boundaries
 
     def _step(self, x: Array, fill: Any, toward_lower: bool) -> Array:
         edges = (-1, 1, 0) if toward_lower else (1, -1, 0)

@@ -8,11 +8,11 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast, is_half, wide_dtype
+from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast, compute_dtype, is_half
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import run_kernel
 from jaxops._core.op import Implementation, Op, Request, public_bp
-from jaxops._numerics.floats import exponent_of, power_of_two, round_toward_zero, widen
+from jaxops._numerics.floats import exponent_of, power_of_two, round_toward_zero, upcast
 from jaxops._numerics.groups import Slices
 from jaxops._numerics.norms import Parts, directions, scaled_norm, sum_over
 from jaxops._numerics.views import View
@@ -22,7 +22,7 @@ def checked_bound(check: Arguments, clip_value: ArrayLike, dtype: DTypeLike) -> 
     bound = check.scalar("clip_value", clip_value)
     if not isinstance(bound, Tracer) and not float(bound) >= 0:
         raise ValueError(f"{check.op}: clip_value must be from 0 to inf, got {bound}")
-    return cast(bound, wide_dtype(dtype))
+    return cast(bound, compute_dtype(dtype))
 
 
 class Clipping:
@@ -117,7 +117,7 @@ class Clip(Op[ClipOptions]):
     def _clipping(self, options: ClipOptions, x: Array, bound: Array) -> Clipping:
         slices = Slices(x.shape, options.axes)
         divisor = jnp.maximum(slices.size(bound.dtype), 1) if self.averages else 1
-        return Clipping([(slices, widen(x))], bound, divisor)
+        return Clipping([(slices, upcast(x))], bound, divisor)
 
     def forward(self, options: ClipOptions, x: Array, bound: Array) -> Results:
         return [round_toward_zero(self._clipping(options, x, bound).outputs()[0], x.dtype)]
@@ -125,7 +125,7 @@ class Clip(Op[ClipOptions]):
     def backward(
         self, options: ClipOptions, grad: Array, saved: Sequence[Array], x: Array, bound: Array
     ) -> Gradients:
-        (dx,), dbound = self._clipping(options, x, bound).gradients([widen(grad)])
+        (dx,), dbound = self._clipping(options, x, bound).gradients([upcast(grad)])
         return dx, dbound
 
     def has_kernel(self, options: ClipOptions, *operands: Any) -> bool:
@@ -136,7 +136,7 @@ class Clip(Op[ClipOptions]):
 
     def native_forward(self, options: ClipOptions, x: Array, bound: Array) -> Results:
         view = View(x.shape, options.axes)
-        inputs = [view.for_kernel(widen(x)), jnp.broadcast_to(bound, view.slices_shape)]
+        inputs = [view.for_kernel(upcast(x)), jnp.broadcast_to(bound, view.slices_shape)]
         (clipped,) = run_kernel("clip_by_norm", inputs, [view.kernel_shape], self.averages)
         return [round_toward_zero(view.restore(clipped), x.dtype)]
 
@@ -144,7 +144,7 @@ class Clip(Op[ClipOptions]):
         self, options: ClipOptions, grad: Array, saved: Sequence[Array], x: Array, bound: Array
     ) -> Gradients:
         view = View(x.shape, options.axes)
-        inputs = [view.for_kernel(widen(array)) for array in (x, grad)]
+        inputs = [view.for_kernel(upcast(array)) for array in (x, grad)]
         inputs.append(jnp.broadcast_to(bound, view.slices_shape))
         shapes = [view.kernel_shape, view.slices_shape]
         dx, dbounds = run_kernel("clip_by_norm_bp", inputs, shapes, self.averages)

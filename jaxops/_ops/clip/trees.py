@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops._core.arguments import Arguments, ArrayLike, Operand, promoted_dtype, wide_dtype
+from jaxops._core.arguments import Arguments, ArrayLike, Operand, compute_dtype, promoted_dtype
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.op import Implementation, Op, Request
 from jaxops._core.sharding import Spec
@@ -27,7 +27,7 @@ def _checked_leaves(check: Arguments, tree: Any) -> list[Operand]:
 
 
 def _parts(leaves: Sequence[Array]) -> Parts:
-    dtype = wide_dtype(promoted_dtype(*leaves))
+    dtype = compute_dtype(promoted_dtype(*leaves))
     return [(Slices(x.shape, tuple(range(x.ndim))), x.astype(dtype)) for x in leaves]
 
 

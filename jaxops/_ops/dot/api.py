@@ -11,14 +11,14 @@ from jaxops._core.arguments import (
     Arguments,
     ArrayLike,
     Axis,
+    compute_dtype,
     is_float,
     promoted_dtype,
-    wide_dtype,
 )
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._core.sharding import Spec, reduced_spec
-from jaxops._numerics.floats import largest_exponent, opaque, widen
+from jaxops._numerics.floats import largest_exponent, opaque, upcast
 from jaxops._numerics.groups import Slices
 from jaxops._numerics.rescue import quick_or_careful
 
@@ -76,7 +76,7 @@ class ReduceDot(Op[DotOptions]):
             dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), dtype)).dtype
             return [slices.sum(x.astype(dtype) * y.astype(dtype))]
 
-        left, right = x.astype(wide_dtype(dtype)), y.astype(wide_dtype(dtype))
+        left, right = x.astype(compute_dtype(dtype)), y.astype(compute_dtype(dtype))
 
         def rescaled() -> Array:
             # Leaves room for the largest products, and for any number of them.
@@ -91,7 +91,7 @@ class ReduceDot(Op[DotOptions]):
     def backward(
         self, options: DotOptions, grad: Array, saved: Sequence[Array], x: Array, y: Array
     ) -> Gradients:
-        spread = Slices(x.shape, *options).spread(widen(grad))
+        spread = Slices(x.shape, *options).spread(upcast(grad))
         return spread * y.astype(spread.dtype), spread * x.astype(spread.dtype)
 
     def output_spec(self, options: DotOptions, x: Spec, y: Spec) -> Spec:

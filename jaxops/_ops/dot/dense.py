@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arguments import Arguments, ArrayLike, wide_dtype
+from jaxops._core.arguments import Arguments, ArrayLike, compute_dtype
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._core.sharding import Spec
-from jaxops._numerics.floats import widen
+from jaxops._numerics.floats import upcast
 
 
 class DenseOptions(NamedTuple):
@@ -86,7 +86,7 @@ class XwPlusB(Op[DenseOptions]):
     def forward(self, options: DenseOptions, x: Array, w: Array, b: Array) -> Results:
         inputs = [0 if options.transpose_a else x.ndim - 1]
         product = _contract(options, x, w, inputs, [int(options.transpose_b)])
-        return [(product + jnp.broadcast_to(widen(b), product.shape)).astype(x.dtype)]
+        return [(product + jnp.broadcast_to(upcast(b), product.shape)).astype(x.dtype)]
 
     def backward(
         self,
@@ -100,7 +100,7 @@ class XwPlusB(Op[DenseOptions]):
         batch = list(range(grad.ndim - 1))
         dx = _contract(options, grad, w, [grad.ndim - 1], [int(not options.transpose_b)])
         dw = _contract(options, x, grad, [1] if options.transpose_a else batch, batch)
-        db = widen(grad).sum(batch)
+        db = upcast(grad).sum(batch)
         return dx.T if options.transpose_a else dx, dw.T if options.transpose_b else dw, db
 
     def output_spec(self, options: DenseOptions, x: Spec, w: Spec, b: Spec) -> Spec:
@@ -125,7 +125,7 @@ def _contract(
     options: DenseOptions, a: Array, b: Array, a_axes: list[int], b_axes: list[int]
 ) -> Array:
     numbers = (a_axes, b_axes), ((), ())
-    return lax.dot_general(a, b, numbers, options.precision, wide_dtype(a.dtype))
+    return lax.dot_general(a, b, numbers, options.precision, compute_dtype(a.dtype))
 
 
 xw_plus_b = XwPlusB(

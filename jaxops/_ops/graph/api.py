@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arguments import Arguments, ArrayLike, as_int32_ids, promoted_dtype, wide_dtype
+from jaxops._core.arguments import Arguments, ArrayLike, as_int32_ids, compute_dtype, promoted_dtype
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import can_count, run_kernel
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._core.sharding import Spec
 from jaxops._numerics import reducers
-from jaxops._numerics.floats import widen
+from jaxops._numerics.floats import upcast
 from jaxops._numerics.groups import Segments
 from jaxops._ops.segment.xla import SegmentOptions, as_matrix, checked_fill, fill_gradient, finished
 
@@ -40,7 +40,7 @@ class _Graph:
     ) -> None:
         self.reducer, self.fill, self.edge_shape = options.reducer, fill, sources.shape
         self.result_dtype = promoted_dtype(*jax.tree.leaves((data, weights)))
-        self.data = data.astype(wide_dtype(self.result_dtype))
+        self.data = data.astype(compute_dtype(self.result_dtype))
         self.weights = None if weights is None else weights.astype(self.data.dtype).ravel()
         sources, targets = sources.ravel(), targets.ravel()
         self.kernel_ids = [sources, targets]
@@ -168,11 +168,13 @@ class GatherSegmentReduce(Op[SegmentOptions]):
     ) -> Gradients:
         graph, reducer = _Graph(options, *operands), options.reducer
         messages, rows = graph.messages(), graph.sources.spread(graph.data)
-        dmessages = reducer.gradient(graph.targets, messages, widen(grad), saved)
+        dmessages = reducer.gradient(graph.targets, messages, upcast(grad), saved)
         dweights = None
         if graph.weights is not None:
             if isinstance(reducer, reducers.Max):  # a loser may be infinite, and 0 * inf is NaN
-                rows = jnp.where(reducer.is_winner(graph.targets, messages, saved), rows, 0)
+                rows = jnp.where(
+                    reducer.is_extreme_element(graph.targets, messages, saved), rows, 0
+                )
             dweights = (dmessages * rows).sum(range(1, rows.ndim))
         return graph.gradients(graph.sources.sum(graph.weighted(dmessages)), dweights, grad, saved)
 

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arguments import Arguments, ArrayLike, promoted_dtype, wide_dtype
+from jaxops._core.arguments import Arguments, ArrayLike, compute_dtype, promoted_dtype
 from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import run_kernel
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._core.sharding import Spec
-from jaxops._numerics.extended import Number, NumberType, Wide
-from jaxops._numerics.rescue import plain_or_wide
-from jaxops._numerics.scan_axis import Lines
+from jaxops._numerics.extended import Extended, Number, NumberType
+from jaxops._numerics.rescue import plain_or_extended
+from jaxops._numerics.scan_axis import ScanAxis
 from jaxops._numerics.views import View
 
 Lift = Callable[[Array], Number]
@@ -32,9 +32,9 @@ class _Problem:
     def __init__(
         self, options: RecurrenceOptions, a: Array, b: Array, initial: Array | None
     ) -> None:
-        self.lines, self.view = Lines(*options), View(b.shape, (options.axis,))
+        self.scan_axis, self.view = ScanAxis(*options), View(b.shape, (options.axis,))
         self.result_dtype = promoted_dtype(*jax.tree.leaves((a, b, initial)))
-        self.dtype = wide_dtype(self.result_dtype)
+        self.dtype = compute_dtype(self.result_dtype)
         self.a, self.b, self.initial = self.full(a), self.full(b), self.step(initial)
         self.a_shape, self.initial_shape = a.shape, None if initial is None else initial.shape
 
@@ -48,25 +48,25 @@ class _Problem:
         def in_type(number: NumberType) -> Any:
             return rule(functools.partial(number.of, erasable=True))  # a zero gate resets a NaN
 
-        return plain_or_wide(in_type, self.lines, self.a, self.b, self.initial, *terms)
+        return plain_or_extended(in_type, self.scan_axis, self.a, self.b, self.initial, *terms)
 
     def states(self, lift: Lift, inputs: Number, initial: Array) -> Number:
-        gains, states = self.lines.recurrence(lift(self.a), inputs)
-        return gains.times(lift(jnp.expand_dims(initial, self.lines.axis))).plus(states)
+        gains, states = self.scan_axis.recurrence(lift(self.a), inputs)
+        return gains.times(lift(jnp.expand_dims(initial, self.scan_axis.axis))).plus(states)
 
     def previous_states(self, lift: Lift) -> Number:
         states = self.states(lift, lift(self.b), self.initial)
-        is_first = self.lines.shift(jnp.zeros(self.view.shape, bool), True)
-        start = lift(jnp.expand_dims(self.initial, self.lines.axis))
-        shifted = self.lines.shift(states, states.zero())
+        is_first = self.scan_axis.shift(jnp.zeros(self.view.shape, bool), True)
+        start = lift(jnp.expand_dims(self.initial, self.scan_axis.axis))
+        shifted = self.scan_axis.shift(states, states.zero())
         return jax.tree.map(lambda x, y: jnp.where(is_first, x, y), start, shifted)
 
     def initial_gradient(self, lift: Lift, adjoint: Number) -> Array:
         def first(x: Array) -> Array:  # a slice, which is empty if there are no steps
-            x = lax.rev(x, [axis]) if self.lines.reverse else x
+            x = lax.rev(x, [axis]) if self.scan_axis.reverse else x
             return lax.slice_in_dim(x, 0, jax.core.min_dim(self.view.length, 1), axis=axis)
 
-        axis = self.lines.axis
+        axis = self.scan_axis.axis
         return lift(first(self.a)).times(jax.tree.map(first, adjoint)).value().sum(axis)
 
     def kernel_inputs(self, *others: Array) -> list[Array]:
@@ -157,7 +157,7 @@ class LinearRecurrence(Op[RecurrenceOptions]):
         grad = problem.full(grad)
 
         def rule(lift: Lift) -> tuple[Array, Array, Array]:
-            adjoint = problem.lines.adjoint(lift(problem.a), lift(grad))
+            adjoint = problem.scan_axis.adjoint(lift(problem.a), lift(grad))
             da = adjoint.times_or_zero(problem.previous_states(lift))
             return da.value(), adjoint.value(), problem.initial_gradient(lift, adjoint)
 
@@ -191,7 +191,7 @@ class LinearRecurrence(Op[RecurrenceOptions]):
         inputs, shapes = problem.kernel_inputs(problem.full(grad)), [problem.view.kernel_shape] * 2
         results = run_kernel(f"{self.name}_bp", inputs, shapes, False, options.reverse)
         da, db = map(problem.view.restore, results)
-        lift = functools.partial(Wide.of, erasable=True)
+        lift = functools.partial(Extended.of, erasable=True)
         return problem.gradients(da, db, problem.initial_gradient(lift, lift(db)))
 
     def output_spec(self, options: RecurrenceOptions, a: Spec, b: Spec, initial: Any) -> Spec:

@@ -13,7 +13,7 @@ from jaxops._core.op import Implementation, Request, public_bp
 from jaxops._core.ruled import RuledOp
 from jaxops._core.sharding import Spec, reduced_spec
 from jaxops._numerics import reducers
-from jaxops._numerics.floats import widen
+from jaxops._numerics.floats import upcast
 from jaxops._numerics.groups import Slices
 from jaxops._numerics.reducers import Reducer
 
@@ -56,7 +56,7 @@ class _Reduction(RuledOp[ReductionOptions, Reducer]):
 
     def forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
         slices = options.slices(x, mask)
-        results = options.reducer.measure(slices, widen(x))
+        results = options.reducer.measure(slices, upcast(x))
         output = results[0].astype(x.dtype) if is_float(x) else results[0]
         return output, *options.reducer.saved(results)
 
@@ -69,13 +69,13 @@ class _Reduction(RuledOp[ReductionOptions, Reducer]):
         mask: Array | None,
     ) -> Gradients:
         slices = options.slices(x, mask)
-        dx = options.reducer.gradient(slices, slices.keep(widen(x)), widen(grad), saved)
+        dx = options.reducer.gradient(slices, slices.keep(upcast(x)), upcast(grad), saved)
         return slices.keep(dx), None
 
     def push(
         self, rule: Callable[..., Array], options: ReductionOptions, moved: Array, *operands: Any
     ) -> Array:
-        return rule(options.slices(*operands), widen(operands[0]), widen(moved))
+        return rule(options.slices(*operands), upcast(operands[0]), upcast(moved))
 
     def has_kernel(self, options: ReductionOptions, x: Array, mask: Array | None) -> bool:
         return (
@@ -90,7 +90,7 @@ class _Reduction(RuledOp[ReductionOptions, Reducer]):
         return not fuses_better and options.slices(x, mask).view.length != 1
 
     def _kernel_data(self, slices: Slices, x: Array) -> Array:
-        return slices.view.for_kernel(slices.keep(widen(x), self.rules.neutral or 0))
+        return slices.view.for_kernel(slices.keep(upcast(x), self.rules.neutral or 0))
 
     def native_forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
         slices, reducer = options.slices(x, mask), options.reducer
@@ -110,7 +110,7 @@ class _Reduction(RuledOp[ReductionOptions, Reducer]):
     ) -> Gradients:
         slices = options.slices(x, mask)
         view = slices.view
-        given = [array.reshape(view.slices_shape) for array in (widen(grad), *saved)]
+        given = [array.reshape(view.slices_shape) for array in (upcast(grad), *saved)]
         inputs = [self._kernel_data(slices, x), *given]
         (dx,) = run_kernel(f"reduce_{self.rules.kernel}_bp", inputs, [view.kernel_shape])
         return slices.keep(view.restore(dx)), None

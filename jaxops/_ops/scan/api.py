@@ -12,8 +12,8 @@ from jaxops._core.binding import Gradients, Results
 from jaxops._core.kernels import run_kernel
 from jaxops._core.op import Implementation, Request, public_bp
 from jaxops._core.ruled import RuledOp
-from jaxops._numerics.floats import widen
-from jaxops._numerics.scan_axis import Lines, run_starts
+from jaxops._numerics.floats import upcast
+from jaxops._numerics.scan_axis import ScanAxis, run_starts
 from jaxops._numerics.views import View
 from jaxops._ops.scan import monoids
 
@@ -29,17 +29,19 @@ class _Scan(RuledOp[ScanOptions, monoids.Monoid]):
 
     def _lay_out(
         self, options: ScanOptions, x: Array, ids: Array | None
-    ) -> tuple[View, Lines, Array]:
+    ) -> tuple[View, ScanAxis, Array]:
         """An exclusive scan is the inclusive scan of shifted data, which cannot cancel."""
         view = View(x.shape, options.axes)
-        x = view.merge(widen(x))
-        cuts = None if ids is None else jnp.expand_dims(run_starts(ids.ravel()), range(1, x.ndim))
-        lines = Lines(view.axis, options.reverse, cuts)
-        return view, lines, lines.shift(x, self.rules.identity) if options.exclusive else x
+        x = view.merge(upcast(x))
+        boundaries = (
+            None if ids is None else jnp.expand_dims(run_starts(ids.ravel()), range(1, x.ndim))
+        )
+        scan_axis = ScanAxis(view.axis, options.reverse, boundaries)
+        return view, scan_axis, scan_axis.shift(x, self.rules.identity) if options.exclusive else x
 
     def forward(self, options: ScanOptions, x: Array, ids: Array | None) -> Results:
-        view, lines, data = self._lay_out(options, x, ids)
-        return [view.restore(self.rules.scan(lines, data)).astype(x.dtype)]
+        view, scan_axis, data = self._lay_out(options, x, ids)
+        return [view.restore(self.rules.scan(scan_axis, data)).astype(x.dtype)]
 
     def backward(
         self,
@@ -49,17 +51,17 @@ class _Scan(RuledOp[ScanOptions, monoids.Monoid]):
         x: Array,
         ids: Array | None,
     ) -> Gradients:
-        view, lines, data = self._lay_out(options, x, ids)
-        dx = self.rules.gradient(lines, data, view.merge(widen(grad)))
-        return view.restore(lines.backwards().shift(dx, 0) if options.exclusive else dx), None
+        view, scan_axis, data = self._lay_out(options, x, ids)
+        dx = self.rules.gradient(scan_axis, data, view.merge(upcast(grad)))
+        return view.restore(scan_axis.backwards().shift(dx, 0) if options.exclusive else dx), None
 
     def push(
         self, rule: Callable[..., Array], options: ScanOptions, moved: Array, *operands: Any
     ) -> Array:
-        view, lines, data = self._lay_out(options, *operands)
-        moved = view.merge(widen(moved))
-        moved = lines.shift(moved, 0) if options.exclusive else moved
-        return view.restore(rule(lines, data, moved))
+        view, scan_axis, data = self._lay_out(options, *operands)
+        moved = view.merge(upcast(moved))
+        moved = scan_axis.shift(moved, 0) if options.exclusive else moved
+        return view.restore(rule(scan_axis, data, moved))
 
     def has_kernel(self, options: ScanOptions, *operands: Any) -> bool:
         return True
@@ -68,7 +70,7 @@ class _Scan(RuledOp[ScanOptions, monoids.Monoid]):
         self, suffix: str, options: ScanOptions, ids: Array | None, *arrays: Array
     ) -> Array:
         view = View(arrays[0].shape, options.axes)
-        inputs = [view.for_kernel(widen(array)) for array in arrays]
+        inputs = [view.for_kernel(upcast(array)) for array in arrays]
         name = self.rules.kernel + suffix
         if ids is not None:
             name, inputs = f"segment_{name}", [*inputs, run_starts(ids.ravel())]

@@ -6,8 +6,8 @@ from jax import Array, lax
 from jaxops._core.ruled import Rules
 from jaxops._numerics.extended import NumberType
 from jaxops._numerics.floats import HEADROOM, gap_below, reciprocal_or_zero
-from jaxops._numerics.rescue import plain_or_wide, quick_or_careful, running_products
-from jaxops._numerics.scan_axis import Lines
+from jaxops._numerics.rescue import plain_or_extended, quick_or_careful, running_products
+from jaxops._numerics.scan_axis import ScanAxis
 
 
 class Monoid(Rules):
@@ -15,10 +15,10 @@ class Monoid(Rules):
     identity: float
     keeps_integers = True
 
-    def scan(self, lines: Lines, x: Array) -> Array:
+    def scan(self, scan_axis: ScanAxis, x: Array) -> Array:
         raise NotImplementedError
 
-    def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
+    def gradient(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
         raise NotImplementedError
 
 
@@ -27,41 +27,44 @@ class Sum(Monoid):
     identity = 0
     is_linear = True
 
-    def scan(self, lines: Lines, x: Array) -> Array:
-        sums = lines.sums(x)
+    def scan(self, scan_axis: ScanAxis, x: Array) -> Array:
+        sums = scan_axis.sums(x)
         if jnp.issubdtype(x.dtype, jnp.integer):
             return sums
         return quick_or_careful(
-            jnp.isfinite(sums), sums, lambda: lines.sums(x / HEADROOM) * HEADROOM, lines.steps(x)
+            jnp.isfinite(sums),
+            sums,
+            lambda: scan_axis.sums(x / HEADROOM) * HEADROOM,
+            scan_axis.steps(x),
         )
 
-    def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
-        return lines.backwards().sums(grad)
+    def gradient(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
+        return scan_axis.backwards().sums(grad)
 
 
 class Product(Monoid):
     kernel = "cumprod"
     identity = 1
 
-    def scan(self, lines: Lines, x: Array) -> Array:
+    def scan(self, scan_axis: ScanAxis, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jnp.integer):
-            return lines.scan(lax.mul, x, 1)
-        return running_products(lines, x)
+            return scan_axis.scan(lax.mul, x, 1)
+        return running_products(scan_axis, x)
 
-    def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
+    def gradient(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
         # What came before, times what follows: dividing the product by x would fail at a zero.
         def rule(number: NumberType) -> Array:
-            after = lines.adjoint(number.of(x), number.of(grad))
-            return lines.products_before(number.of(x)).times(after).value()
+            after = scan_axis.adjoint(number.of(x), number.of(grad))
+            return scan_axis.products_before(number.of(x)).times(after).value()
 
-        return plain_or_wide(rule, lines, x, grad)
+        return plain_or_extended(rule, scan_axis, x, grad)
 
-    def tangent(self, lines: Lines, x: Array, moved: Array) -> Array:
+    def tangent(self, scan_axis: ScanAxis, x: Array, moved: Array) -> Array:
         def rule(number: NumberType) -> Array:
-            inputs = lines.products_before(number.of(x)).times(number.of(moved))
-            return lines.recurrence(number.of(x), inputs)[1].value()
+            inputs = scan_axis.products_before(number.of(x)).times(number.of(moved))
+            return scan_axis.recurrence(number.of(x), inputs)[1].value()
 
-        return plain_or_wide(rule, lines, x, moved)
+        return plain_or_extended(rule, scan_axis, x, moved)
 
 
 class LogSumExp(Monoid):
@@ -71,7 +74,7 @@ class LogSumExp(Monoid):
     identity = -float("inf")
     keeps_integers = False
 
-    def scan(self, lines: Lines, x: Array) -> Array:
+    def scan(self, scan_axis: ScanAxis, x: Array) -> Array:
         # The sum leaves out the 1 of its peak, so that log1p can keep what is far below it.
         def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
             peak, b_leads = jnp.maximum(a[0], b[0]), b[0] > a[0]
@@ -79,12 +82,12 @@ class LogSumExp(Monoid):
             leading, trailing = jnp.where(b_leads, b[1], a[1]), jnp.where(b_leads, a[1], b[1])
             return peak, leading + (1 + trailing) * share
 
-        peaks, rest = lines.scan(combine, (x, jnp.zeros_like(x)), (self.identity, 0))
+        peaks, rest = scan_axis.scan(combine, (x, jnp.zeros_like(x)), (self.identity, 0))
         return peaks + jnp.log1p(rest)
 
-    def gradient(self, lines: Lines, x: Array, grad: Array) -> Array:
-        peaks, totals = _shifted_sums(lines, lax.stop_gradient(x), _own_weight(x))
-        _, spread = _shifted_sums(lines.backwards(), -peaks, grad * reciprocal_or_zero(totals))
+    def gradient(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
+        peaks, totals = _shifted_sums(scan_axis, lax.stop_gradient(x), _own_weight(x))
+        _, spread = _shifted_sums(scan_axis.backwards(), -peaks, grad * reciprocal_or_zero(totals))
         return jnp.exp(gap_below(x, peaks)) * spread
 
 
@@ -93,7 +96,7 @@ def _own_weight(x: Array) -> Array:
     return jnp.exp(gap_below(x, lax.stop_gradient(x)))
 
 
-def _shifted_sums(lines: Lines, levels: Array, values: Array) -> tuple[Array, Array]:
+def _shifted_sums(scan_axis: ScanAxis, levels: Array, values: Array) -> tuple[Array, Array]:
     """The running peak of `levels`, and the running sum of `values * exp(levels - peak)`."""
 
     def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -102,4 +105,4 @@ def _shifted_sums(lines: Lines, levels: Array, values: Array) -> tuple[Array, Ar
         total = a[1] * jnp.where(b_leads, share, 1) + b[1] * jnp.where(b_leads, 1, share)
         return jnp.maximum(a[0], b[0]), total
 
-    return lines.scan(combine, (levels, values), (-float("inf"), 0))
+    return scan_axis.scan(combine, (levels, values), (-float("inf"), 0))

@@ -17,7 +17,7 @@ from jaxops._core.op import Request
 from jaxops._core.ruled import RuledOp
 from jaxops._core.sharding import Spec
 from jaxops._numerics import reducers
-from jaxops._numerics.floats import widen
+from jaxops._numerics.floats import upcast
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import Reducer
 
@@ -65,7 +65,7 @@ class SegmentOp(RuledOp[SegmentOptions, Reducer]):
         fill: Array | None,
     ) -> Gradients:
         segments, rows = grouped(options, ids, data)
-        drows = options.reducer.gradient(segments, segments.keep(rows), widen(grad), saved)
+        drows = options.reducer.gradient(segments, segments.keep(rows), upcast(grad), saved)
         return segments.keep(drows).reshape(data.shape), None, fill_gradient(saved, fill, grad)
 
     def push(
@@ -111,12 +111,12 @@ def grouped(options: SegmentOptions, ids: Array, *arrays: Array) -> tuple[Any, .
     """The segments, then each array as widened rows."""
     row_shape = arrays[0].shape[ids.ndim :]
     segments = Segments(ids.ravel(), options.num_segments, 1 + len(row_shape))
-    return segments, *(widen(x).reshape(ids.size, *row_shape) for x in arrays)
+    return segments, *(upcast(x).reshape(ids.size, *row_shape) for x in arrays)
 
 
 def as_matrix(array: Array, row_axes: int = 1) -> Array:
     """`array` widened, in the kernels' `(rows, width)` layout."""
-    return widen(array).reshape(
+    return upcast(array).reshape(
         math.prod(array.shape[:row_axes]), math.prod(array.shape[row_axes:])
     )
 
@@ -162,4 +162,4 @@ def finished(
 
 
 def fill_gradient(results: Sequence[Array], fill: Array | None, grad: Array) -> Array | None:
-    return None if fill is None else jnp.where(_is_empty(results), widen(grad), 0).sum()
+    return None if fill is None else jnp.where(_is_empty(results), upcast(grad), 0).sum()

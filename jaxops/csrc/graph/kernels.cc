@@ -1,6 +1,6 @@
 // The kernels of gather_segment_reduce, which compute each message where it is used.
 //
-// Their inputs are the data, what a backward rule is given, the source ids, the segment ids and
+// Their inputs are the data, what a backward reducer is given, the source ids, the segment ids and
 // perhaps the weights. Their options are the number of segments, and whether there are weights.
 #include "rules/reducers.h"
 #include "segment/runner.h"
@@ -14,8 +14,8 @@ class Edges {
   explicit Edges(const Call& call) {
     const Buffer& data = call.inputs.at(0);
     const size_t last_id = call.inputs.size() - (call.options.at(1) ? 2 : 1);
-    by_source = grouping_by(call.inputs.at(last_id - 1), data.dim(1), data.dim(0));
-    by_target = grouping_by(call.inputs.at(last_id), call.options.at(0), data.dim(0));
+    by_source = segments_by(call.inputs.at(last_id - 1), data.dim(1), data.dim(0));
+    by_target = segments_by(call.inputs.at(last_id), call.options.at(0), data.dim(0));
     if (by_source.batch != by_target.batch || by_source.rows != by_target.rows) {
       throw std::invalid_argument("the two arrays of ids differ in shape");
     }
@@ -39,7 +39,7 @@ class Edges {
     return checked_product({by_target.all_segments(), by_target.width});
   }
 
-  Grouping by_source, by_target;
+  Segments by_source, by_target;
 
  private:
   Scratch<int32_t> sources_, targets_;
@@ -55,13 +55,13 @@ struct Messages {
         data(call.inputs.at(0).as<T>({edges.source_elements()})),
         weights(call.options.at(1) ? call.inputs.back().as<T>({sources.all_rows()}) : nullptr) {}
 
-  const T* source_row(int64_t problem, int64_t edge) const {
-    return data + (problem * sources.segments + sources.ids[edge]) * sources.width;
+  const T* source_row(int64_t example, int64_t edge) const {
+    return data + (example * sources.num_segments + sources.ids[edge]) * sources.width;
   }
   X weight(int64_t edge) const { return weights ? weights[edge] : 1; }
 
-  auto row(int64_t problem, int64_t edge) const {
-    return [row = source_row(problem, edge), weight = weight(edge)](int64_t, int64_t offset) {
+  auto row(int64_t example, int64_t edge) const {
+    return [row = source_row(example, edge), weight = weight(edge)](int64_t, int64_t offset) {
       return std::array<X, 1>{X::load(row + offset) * weight};
     };
   }
@@ -69,96 +69,99 @@ struct Messages {
     prefetch_near(sources.ids + edge, 0);
     if (weights) prefetch_near(weights + edge, 0);
   }
-  void prefetch(int64_t problem, int64_t edge) const {
-    jaxops::prefetch(source_row(problem, edge), sources.width);
+  void prefetch(int64_t example, int64_t edge) const {
+    jaxops::prefetch(source_row(example, edge), sources.width);
   }
 
-  Grouping sources;
+  Segments sources;
   const T *data, *weights;
 };
 
 // What each kept edge sends back to its source: its message's gradient, times its weight.
 template <class R>
-struct Replies {
+struct MessageGradients {
   using X = typename R::X;
 
-  const typename R::Slope* slopes_of(int64_t problem, int64_t edge) const {
-    return slopes + (problem * targets.segments + targets.ids[edge]) * vectors;
+  const typename R::Coefficients* coefficients_of(int64_t example, int64_t edge) const {
+    return coefficients + (example * targets.num_segments + targets.ids[edge]) * vectors;
   }
-  auto gradient(int64_t problem, int64_t edge) const {
-    return [this, own = slopes_of(problem, edge), message = messages.row(problem, edge)](
-               int64_t v, int64_t offset) { return rule.map(own[v], message(v, offset).data()); };
+  auto gradient(int64_t example, int64_t edge) const {
+    return
+        [this, own = coefficients_of(example, edge), message = messages.row(example, edge)](
+            int64_t v, int64_t offset) { return reducer.map(own[v], message(v, offset).data()); };
   }
-  auto row(int64_t problem, int64_t edge) const {
-    return [of = gradient(problem, edge), weight = messages.weight(edge)](
+  auto row(int64_t example, int64_t edge) const {
+    return [of = gradient(example, edge), weight = messages.weight(edge)](
                int64_t v, int64_t offset) { return std::array<X, 1>{of(v, offset) * weight}; };
   }
   void prefetch_ids(int64_t edge) const {
     prefetch_near(targets.ids + edge, 0);
     messages.prefetch_ids(edge);
   }
-  void prefetch(int64_t problem, int64_t edge) const {
-    jaxops::prefetch(slopes_of(problem, edge), vectors);
-    if constexpr (R::kElements > 0) messages.prefetch(problem, edge);
+  void prefetch(int64_t example, int64_t edge) const {
+    jaxops::prefetch(coefficients_of(example, edge), vectors);
+    if constexpr (R::kElements > 0) messages.prefetch(example, edge);
   }
 
-  R rule;
+  R reducer;
   Messages<typename R::Math> messages;
-  Grouping targets;
-  const typename R::Slope* slopes;
+  Segments targets;
+  const typename R::Coefficients* coefficients;
   int64_t vectors;
 };
 
 constexpr int64_t kNotStored = -1;
 
-template <template <class> class RuleFor>
+template <template <class> class ReducerFor>
 void gather_and_reduce(const Call& call, Variant variant) {
   const Edges edges(call);
-  dispatch_on_width<RuleFor>(call, edges.by_target.width, [&](auto math, Team& team) {
+  dispatch_on_width<ReducerFor>(call, edges.by_target.width, [&](auto math, Team& team) {
     using M = decltype(math);
-    const BoundRule<RuleFor<M>> bound(call, {variant, 0, -1}, kNotStored, edges.target_elements());
+    const BoundReducer<ReducerFor<M>> bound(call, {variant, 0, -1}, kNotStored,
+                                            edges.target_elements());
     SegmentRunner(team, bound, edges.by_target, Messages<M>(call, edges)).run();
   });
 }
 
 template <class R, class F>
-void with_replies(const Call& call, const Edges& edges, Team& team, F use) {
-  const BoundRule<R> bound(call, {kUsual, 0, -1}, kNotStored, edges.target_elements(), 1);
+void with_message_gradients(const Call& call, const Edges& edges, Team& team, F use) {
+  const BoundReducer<R> bound(call, {kUsual, 0, -1}, kNotStored, edges.target_elements(), 1);
   const Messages<typename R::Math> messages(call, edges);
   SegmentRunner runner(team, bound, edges.by_target, messages);
   const int64_t vectors = Columns<R::Math::N>{edges.by_target.width}.vectors();
-  use(Replies<R>{bound.rule, messages, runner.grouping(), runner.slopes(), vectors});
+  use(MessageGradients<R>{bound.reducer, messages, runner.segments(), runner.coefficients(),
+                          vectors});
 }
 
-template <template <class> class RuleFor>
+template <template <class> class ReducerFor>
 void data_gradient(const Call& call) {
   const Edges edges(call);
-  dispatch_on_width<RuleFor>(call, edges.by_target.width, [&](auto math, Team& team) {
+  dispatch_on_width<ReducerFor>(call, edges.by_target.width, [&](auto math, Team& team) {
     using M = decltype(math);
-    const BoundRule<Sum<M>> sum(call, {kUsual, 0, -1}, kNotStored, edges.source_elements());
-    with_replies<RuleFor<M>>(call, edges, team, [&](const auto& replies) {
-      SegmentRunner(team, sum, edges.by_source, replies).run();
+    const BoundReducer<Sum<M>> sum(call, {kUsual, 0, -1}, kNotStored, edges.source_elements());
+    with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
+      SegmentRunner(team, sum, edges.by_source, dmessages).run();
     });
   });
 }
 
 template <class R>
-JAXOPS_LOOP void dot_with_sources(const Replies<R> replies, int64_t problem, int64_t begin,
-                                  int64_t end, typename R::T* dweights) {
+JAXOPS_LOOP void dot_with_sources(const MessageGradients<R> dmessages, int64_t example,
+                                  int64_t begin, int64_t end, typename R::T* dweights) {
   using X = typename R::X;
   constexpr int N = R::Math::N;
-  const Columns<N> columns{replies.targets.width};
+  const Columns<N> columns{dmessages.targets.width};
   const int64_t overlap = columns.vectors() * N - columns.width;
   const auto is_new = X::generate([](int lane) { return lane; }) >= overlap;
   for (int64_t edge = begin; edge < end; ++edge) {
-    if (N > 1 && edge + kRowsAhead < end && replies.targets.ids[edge + kRowsAhead] >= 0) {
-      replies.prefetch(problem, edge + kRowsAhead);
-      if constexpr (R::kElements == 0) replies.messages.prefetch(problem, edge + kRowsAhead);
+    if (N > 1 && edge + kRowsAhead < end && dmessages.targets.ids[edge + kRowsAhead] >= 0) {
+      dmessages.prefetch(example, edge + kRowsAhead);
+      if constexpr (R::kElements == 0) dmessages.messages.prefetch(example, edge + kRowsAhead);
     }
     X sum = 0;
-    if (replies.targets.ids[edge] >= 0) {
-      const auto gradient = replies.gradient(problem, edge);
-      const auto* source = replies.messages.source_row(problem, edge);
+    if (dmessages.targets.ids[edge] >= 0) {
+      const auto gradient = dmessages.gradient(example, edge);
+      const auto* source = dmessages.messages.source_row(example, edge);
       for (int64_t v = 0; v < columns.vectors(); ++v) {
         const X share = gradient(v, columns.offset(v));
         X term = share * X::load(source + columns.offset(v));
@@ -173,27 +176,27 @@ JAXOPS_LOOP void dot_with_sources(const Replies<R> replies, int64_t problem, int
   }
 }
 
-template <template <class> class RuleFor>
+template <template <class> class ReducerFor>
 void weights_gradient(const Call& call) {
   const Edges edges(call);
-  const Grouping& grouping = edges.by_target;
-  dispatch_on_width<RuleFor>(call, grouping.width, [&](auto math, Team& team) {
+  const Segments& segments = edges.by_target;
+  dispatch_on_width<ReducerFor>(call, segments.width, [&](auto math, Team& team) {
     using M = decltype(math);
-    auto* dweights = call.results.at(0).as<typename M::T>({grouping.all_rows()});
-    with_replies<RuleFor<M>>(call, edges, team, [&](const auto& replies) {
-      team.run_ranges(grouping.all_rows(), grouping.width, [&](int64_t first, int64_t last) {
-        for_each_problem(first, last, grouping.rows,
-                         [&](int64_t problem, int64_t begin, int64_t end) {
-                           dot_with_sources(replies, problem, begin, end, dweights);
+    auto* dweights = call.results.at(0).as<typename M::T>({segments.all_rows()});
+    with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
+      team.run_ranges(segments.all_rows(), segments.width, [&](int64_t first, int64_t last) {
+        for_each_example(first, last, segments.rows,
+                         [&](int64_t example, int64_t begin, int64_t end) {
+                           dot_with_sources(dmessages, example, begin, end, dweights);
                          });
       });
     });
   });
 }
 
-template <template <class> class RuleFor, Variant kVariant = kUsual>
+template <template <class> class ReducerFor, Variant kVariant = kUsual>
 void kernel(const Call& call) {
-  gather_and_reduce<RuleFor>(call, kVariant);
+  gather_and_reduce<ReducerFor>(call, kVariant);
 }
 
 const Registration kKernels{

@@ -7,14 +7,14 @@
 namespace jaxops {
 namespace {
 
-template <template <class> class RuleFor, Variant kVariant = kUsual>
+template <template <class> class ReducerFor, Variant kVariant = kUsual>
 void kernel(const Call& call) {
-  reduce_slices<RuleFor>(call, kVariant);
+  reduce_slices<ReducerFor>(call, kVariant);
 }
 
 const Registration kKernels{
-    {"clip_by_norm", kernel<Clip>},
-    {"clip_by_norm_bp", kernel<ClipBp>},
+    {"clip_by_norm", kernel<ClipByNorm>},
+    {"clip_by_norm_bp", kernel<ClipByNormBp>},
     {"reduce_prod", kernel<Product>},
     {"reduce_max", kernel<Max>},
     {"reduce_max_bp", kernel<MaxBp>},

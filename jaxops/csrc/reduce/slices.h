@@ -1,6 +1,6 @@
-// Runs a rule over the middle axis of an (outer, length, inner) array.
+// Runs a reducer over the middle axis of an (outer, length, inner) array.
 //
-// A layout cuts the slices into blocks, and a block into vectors whose lanes are slices. Long
+// A layout boundaries the slices into blocks, and a block into vectors whose lanes are slices. Long
 // slices are also cut into pieces, by shape alone, whose states are merged in order.
 #pragma once
 
@@ -11,9 +11,9 @@
 namespace jaxops {
 
 template <class R>
-JAXOPS_LOOP typename R::Slope finish_slices(const BoundRule<R>& bound,
-                                            const typename R::State& state, int64_t first,
-                                            int count) {
+JAXOPS_LOOP typename R::Coefficients finish_slices(const BoundReducer<R>& bound,
+                                                   const typename R::State& state, int64_t first,
+                                                   int count) {
   return bound.finish(state, first, count);
 }
 
@@ -22,9 +22,9 @@ template <class R>
 class ColumnLayout {
  public:
   using State = typename R::State;
-  using Slope = typename R::Slope;
+  using Coefficients = typename R::Coefficients;
 
-  ColumnLayout(const BoundRule<R>& bound, const View& view)
+  ColumnLayout(const BoundReducer<R>& bound, const View& view)
       : bound_(bound), view_(view), strips_{view.inner, 1024} {}
 
   int64_t blocks() const { return view_.outer * strips_.count(); }
@@ -34,20 +34,20 @@ class ColumnLayout {
   }
   int64_t vectors(int64_t block) const { return columns(block).vectors(); }
 
-  Slope finish(int64_t block, int64_t vector, const State& state) const {
+  Coefficients finish(int64_t block, int64_t vector, const State& state) const {
     return finish_slices(bound_, state, first_slice(block) + columns(block).offset(vector), kLanes);
   }
 
   JAXOPS_LOOP void fold(int64_t block, int64_t begin, int64_t end, State* states) const {
-    const BoundRule<R> bound = bound_;
+    const BoundReducer<R> bound = bound_;
     const auto columns = this->columns(block);
     const int64_t start = view_.start_of(first_slice(block)), stride = view_.inner;
     const int64_t upcoming = rows_ahead<typename R::T>(columns.width, stride, kRowsAtOnce);
-    std::fill_n(states, columns.vectors(), bound.rule.start());
+    std::fill_n(states, columns.vectors(), bound.reducer.start());
     for (int64_t row = begin; row < end; row += kRowsAtOnce) {
       for (int64_t v = 0; v < columns.vectors(); ++v) {
         State state = states[v];
-        add_each(bound.rule, state, std::min(end - row, kRowsAtOnce), [&](int64_t t) {
+        add_each(bound.reducer, state, std::min(end - row, kRowsAtOnce), [&](int64_t t) {
           return bound.load(start + (row + t) * stride + columns.offset(v), upcoming);
         });
         states[v] = state;
@@ -55,15 +55,16 @@ class ColumnLayout {
     }
   }
 
-  JAXOPS_LOOP void map(int64_t block, int64_t begin, int64_t end, Slope* slopes) const {
-    const BoundRule<R> bound = bound_;
+  JAXOPS_LOOP void map(int64_t block, int64_t begin, int64_t end,
+                       Coefficients* coefficients) const {
+    const BoundReducer<R> bound = bound_;
     const auto columns = this->columns(block);
     const int64_t start = view_.start_of(first_slice(block)), stride = view_.inner;
     const uintptr_t policy = store_policy<typename R::T>(view_.elements(), view_.inner);
     for (int64_t t = begin; t < end; ++t) {
       for (int64_t v = 0; v < columns.vectors(); ++v) {
         const int64_t at = start + t * stride + columns.offset(v);
-        bound.rule.map(slopes[v], bound.load(at).data()).store(bound.output + at, policy);
+        bound.reducer.map(coefficients[v], bound.load(at).data()).store(bound.output + at, policy);
       }
     }
   }
@@ -76,7 +77,7 @@ class ColumnLayout {
     return block / strips_.count() * view_.inner + strips_.first(block % strips_.count());
   }
 
-  const BoundRule<R>& bound_;
+  const BoundReducer<R>& bound_;
   const View view_;
   const Strips strips_;
 };
@@ -89,9 +90,9 @@ class RowLayout {
  public:
   using X = typename R::X;
   using State = typename R::State;
-  using Slope = typename R::Slope;
+  using Coefficients = typename R::Coefficients;
 
-  RowLayout(const BoundRule<R>& bound, const View& view)
+  RowLayout(const BoundReducer<R>& bound, const View& view)
       : bound_(bound),
         view_(view),
         slices_(view.slices()),
@@ -105,37 +106,39 @@ class RowLayout {
   int64_t piece_length() const { return is_interleaved_ ? 1 << 11 : 1 << 14; }
   int64_t vectors(int64_t) const { return 1; }
 
-  Slope finish(int64_t block, int64_t, const State& state) const {
+  Coefficients finish(int64_t block, int64_t, const State& state) const {
     return finish_slices(bound_, state, block * block_size_, count(block));
   }
 
   JAXOPS_LOOP void fold(int64_t block, int64_t begin, int64_t end, State* result) const {
-    const BoundRule<R> bound = bound_;
+    const BoundReducer<R> bound = bound_;
     const Starts starts = starts_of(block);
-    State merged = bound.rule.start();
+    State merged = bound.reducer.start();
     if (is_contiguous(end - begin)) {
       const int64_t vectors = (end - begin) / kLanes, stride = kLanes * view_.inner;
       State states[kLanes];
       const int slices = count(block);
       for (int lane = 0; lane < slices; ++lane) {
-        State state = bound.rule.start();
+        State state = bound.reducer.start();
         const int64_t first = first_vector(starts, lane, begin);
-        add_each(bound.rule, state, vectors,
+        add_each(bound.reducer, state, vectors,
                  [&](int64_t v) { return bound.load(first + v * stride); });
         states[lane] = state;
       }
       if (is_interleaved_) deinterleave(states);
       std::fill(states + slices, states + kLanes, states[slices - 1]);
-      merge_lanes<1>(bound.rule, states);
+      merge_lanes<1>(bound.reducer, states);
       merged = states[0];
       begin += vectors * kLanes;
     }
-    add_each(bound.rule, merged, end - begin, [&](int64_t t) { return gather(starts, begin + t); });
+    add_each(bound.reducer, merged, end - begin,
+             [&](int64_t t) { return gather(starts, begin + t); });
     *result = merged;
   }
 
-  JAXOPS_LOOP void map(int64_t block, int64_t begin, int64_t end, Slope* slopes) const {
-    const BoundRule<R> bound = bound_;
+  JAXOPS_LOOP void map(int64_t block, int64_t begin, int64_t end,
+                       Coefficients* coefficients) const {
+    const BoundReducer<R> bound = bound_;
     const Starts starts = starts_of(block);
     const int slices = count(block);
     if (is_contiguous(end - begin)) {
@@ -146,18 +149,20 @@ class RowLayout {
       const int64_t upcoming =
           is_cached ? kLanes * view_.length * sizeof(typename R::T) : kPrefetchBytes;
       for (int lane = 0; lane < slices; ++lane) {
-        const Slope slope =
-            is_interleaved_ ? interleaved(*slopes, lane) : broadcast_lane<Slope>(*slopes, lane);
+        const Coefficients coefficients = is_interleaved_
+                                              ? interleaved(*coefficients, lane)
+                                              : broadcast_lane<Coefficients>(*coefficients, lane);
         const int64_t first = first_vector(starts, lane, begin), inner = view_.inner;
         for (int64_t v = 0; v < columns.vectors(); ++v) {
           const int64_t at = first + columns.offset(v) * inner;
-          bound.rule.map(slope, bound.load(at, upcoming).data()).store(bound.output + at, policy);
+          bound.reducer.map(coefficients, bound.load(at, upcoming).data())
+              .store(bound.output + at, policy);
         }
       }
       return;
     }
     for (int64_t t = begin; t < end; ++t) {
-      const X outputs = bound.rule.map(*slopes, gather(starts, t).data());
+      const X outputs = bound.reducer.map(*coefficients, gather(starts, t).data());
       for (int lane = 0; lane < slices; ++lane) {
         bound.output[starts[lane] + t * view_.inner] = outputs[lane];
       }
@@ -186,12 +191,12 @@ class RowLayout {
       }
     }
   }
-  // The slopes of the columns that lie in vector `index` of kLanes rows.
-  JAXOPS_LOOP Slope interleaved(Slope slopes, int index) const {
-    Slope result = slopes;
+  // The coefficients of the columns that lie in vector `index` of kLanes rows.
+  JAXOPS_LOOP Coefficients interleaved(Coefficients coefficients, int index) const {
+    Coefficients result = coefficients;
     for (int lane = 0; lane < kLanes; ++lane) {
       const int column = (index * kLanes + lane) % int(view_.inner);
-      set_lane(result, lane, broadcast_lane<Slope>(slopes, column));
+      set_lane(result, lane, broadcast_lane<Coefficients>(coefficients, column));
     }
     return result;
   }
@@ -216,17 +221,17 @@ class RowLayout {
 
   // Leaves the merge of all lanes of states[i] in lane i of states[0].
   template <int kStride>
-  static void merge_lanes(const R& rule, State* states) {
+  static void merge_lanes(const R& reducer, State* states) {
     for (int i = 0; i < kLanes; i += 2 * kStride) {
       State a = states[i], b = states[i + kStride];
       zip_fields(a, b, [](auto& x, auto& y) { exchange<kStride>(x, y); });
-      rule.merge(a, b);
+      reducer.merge(a, b);
       states[i] = a;
     }
-    if constexpr (2 * kStride < kLanes) merge_lanes<2 * kStride>(rule, states);
+    if constexpr (2 * kStride < kLanes) merge_lanes<2 * kStride>(reducer, states);
   }
 
-  const BoundRule<R>& bound_;
+  const BoundReducer<R>& bound_;
   const View view_;
   const int64_t slices_;
   const bool is_interleaved_;
@@ -235,9 +240,9 @@ class RowLayout {
 };
 
 template <class R, class Layout>
-void run_layout(Team& team, const R& rule, const Layout& layout, int64_t length) {
+void run_layout(Team& team, const R& reducer, const Layout& layout, int64_t length) {
   using State = typename R::State;
-  using Slope = typename R::Slope;
+  using Coefficients = typename R::Coefficients;
   const int64_t vectors = ceil_div(layout.slices_per_block(), kLanes);
   const int64_t piece = layout.piece_length(), pieces = ceil_div(length, piece);
   const int64_t cost = layout.slices_per_block() * (std::min(length, piece) + 4);
@@ -245,19 +250,19 @@ void run_layout(Team& team, const R& rule, const Layout& layout, int64_t length)
   if (pieces <= 1) {  // each block is still in cache when it is mapped
     return team.run_ranges(layout.blocks(), cost, [&](int64_t first, int64_t last) {
       const Scratch<State> states(vectors);
-      const Scratch<Slope> slopes(vectors);
+      const Scratch<Coefficients> coefficients(vectors);
       for (int64_t block = first; block < last; ++block) {
         if constexpr (kFolds<R>) layout.fold(block, 0, length, states.data());
         for (int64_t v = 0; v < layout.vectors(block); ++v) {
-          slopes[v] = layout.finish(block, v, states[v]);
+          coefficients[v] = layout.finish(block, v, states[v]);
         }
-        if constexpr (kMaps<R>) layout.map(block, 0, length, slopes.data());
+        if constexpr (kMaps<R>) layout.map(block, 0, length, coefficients.data());
       }
     });
   }
 
   const Scratch<State> states(layout.blocks() * pieces * vectors);
-  const Scratch<Slope> slopes(layout.blocks() * vectors);
+  const Scratch<Coefficients> coefficients(layout.blocks() * vectors);
   const auto for_each_piece = [&](bool backwards, auto visit) {
     team.run_ranges(layout.blocks() * pieces, cost, [&](int64_t first, int64_t last) {
       for (int64_t turn = first; turn < last; ++turn) {
@@ -277,31 +282,31 @@ void run_layout(Team& team, const R& rule, const Layout& layout, int64_t length)
       for (int64_t v = 0; v < layout.vectors(block); ++v) {
         State* state = &states[block * pieces * vectors + v];
         if constexpr (kFolds<R>) {
-          for (int64_t i = 1; i < pieces; ++i) rule.merge(*state, state[i * vectors]);
+          for (int64_t i = 1; i < pieces; ++i) reducer.merge(*state, state[i * vectors]);
         }
-        slopes[block * vectors + v] = layout.finish(block, v, *state);
+        coefficients[block * vectors + v] = layout.finish(block, v, *state);
       }
     }
   });
   if constexpr (kMaps<R>) {
     // The pieces that were folded last are the likeliest to be in cache.
     for_each_piece(true, [&](int64_t, int64_t block, int64_t begin, int64_t end) {
-      layout.map(block, begin, end, &slopes[block * vectors]);
+      layout.map(block, begin, end, &coefficients[block * vectors]);
     });
   }
 }
 
-template <template <class> class RuleFor>
+template <template <class> class ReducerFor>
 void reduce_slices(const Call& call, Variant variant) {
   const View view(call.inputs.at(0));
   const Settings settings{variant, double(call.options.at(0)), double(view.length)};
-  dispatch<RuleFor>(call, [&](auto math, Team& team) {
-    using R = RuleFor<decltype(math)>;
-    const BoundRule<R> bound(call, settings, view.elements(), view.slices());
+  dispatch<ReducerFor>(call, [&](auto math, Team& team) {
+    using R = ReducerFor<decltype(math)>;
+    const BoundReducer<R> bound(call, settings, view.elements(), view.slices());
     if (view.inner >= kLanes) {
-      run_layout(team, bound.rule, ColumnLayout<R>(bound, view), view.length);
+      run_layout(team, bound.reducer, ColumnLayout<R>(bound, view), view.length);
     } else {
-      run_layout(team, bound.rule, RowLayout<R>(bound, view), view.length);
+      run_layout(team, bound.reducer, RowLayout<R>(bound, view), view.length);
     }
   });
 }

@@ -7,10 +7,10 @@ namespace jaxops {
 
 // What clipping does to a slice with this sum of squares.
 template <class M>
-struct Verdict {
+struct ClipFactors {
   JAXOPS_USING_MATH;
 
-  Verdict(const Number& squares, const X& bound, const Settings& settings) {
+  ClipFactors(const Number& squares, const X& bound, const Settings& settings) {
     const Number norm = sqrt(squares);
     divisor = settings.option ? std::max(settings.length, 1.0) : 1;
     // Compared once rounded, as a caller would see it.
@@ -39,30 +39,32 @@ struct Verdict {
 };
 
 template <class M>
-struct Clip : SquaredNorm<M> {
+struct ClipByNorm : SquaredNorm<M> {
   JAXOPS_USING_MATH;
   static constexpr int kGiven = 1, kResults = 0;
-  struct Slope {
+  struct Coefficients {
     X first, second;
     auto fields() { return std::tie(first, second); }
   };
-  Slope finish(const Number& squares, const X* bound, X*) const {
-    const Verdict<M> verdict(squares, bound[0], this->settings);
-    return {verdict.first, verdict.second};
+  Coefficients finish(const Number& squares, const X* bound, X*) const {
+    const ClipFactors<M> factors(squares, bound[0], this->settings);
+    return {factors.first, factors.second};
   }
-  X map(const Slope& slope, const X* x) const { return x[0] * slope.first * slope.second; }
+  X map(const Coefficients& coefficients, const X* x) const {
+    return x[0] * coefficients.first * coefficients.second;
+  }
 };
 
 // Its elements are the data and the gradient, and its result is the gradient of the bound.
 template <class M>
-struct ClipBp : Rule<M> {
+struct ClipByNormBp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kElements = 2, kGiven = 1, kResults = 1, kHazards = Rule<M>::kIfDouble;
+  static constexpr int kElements = 2, kGiven = 1, kResults = 1, kHazards = Reducer<M>::kIfDouble;
   struct State {
     Number squares, dot;
     auto fields() { return std::tie(squares, dot); }
   };
-  struct Slope {
+  struct Coefficients {
     Count is_clipped;
     X inverse_scale, along, first, second;
     auto fields() { return std::tie(is_clipped, inverse_scale, along, first, second); }
@@ -75,15 +77,15 @@ struct ClipBp : Rule<M> {
   void merge(State& state, const State& other) const {
     state = {state.squares + other.squares, state.dot + other.dot};
   }
-  Slope finish(const State& state, const X* bound, X* results) const {
-    const Verdict<M> verdict(state.squares, bound[0], this->settings);
-    const Number along = state.dot * verdict.inverse_norm;
-    results[0] = zero_unless(verdict.is_clipped, M::down(along * verdict.divisor)) + verdict.fault;
-    const X scale = scale_of(M::down(state.squares * verdict.inverse_norm));
-    const X scaled_along = M::down(along * verdict.inverse_norm * M::up(scale));
-    return {verdict.is_clipped, 1 / scale, scaled_along, verdict.first, verdict.second};
+  Coefficients finish(const State& state, const X* bound, X* results) const {
+    const ClipFactors<M> factors(state.squares, bound[0], this->settings);
+    const Number along = state.dot * factors.inverse_norm;
+    results[0] = zero_unless(factors.is_clipped, M::down(along * factors.divisor)) + factors.fault;
+    const X scale = scale_of(M::down(state.squares * factors.inverse_norm));
+    const X scaled_along = M::down(along * factors.inverse_norm * M::up(scale));
+    return {factors.is_clipped, 1 / scale, scaled_along, factors.first, factors.second};
   }
-  X map(const Slope& s, const X* x) const {
+  X map(const Coefficients& s, const X* x) const {
     const X projection = zero_unless(s.is_clipped, x[0] * s.inverse_scale * s.along);
     return (x[1] - projection) * s.first * s.second;
   }

@@ -66,7 +66,7 @@ struct ShiftedSum {
 };
 
 template <class M>
-struct LogSumExp : Rule<M> {
+struct LogSumExp : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 3;
   static constexpr int kRun = kExpRun;
@@ -89,7 +89,7 @@ struct LogSumExp : Rule<M> {
 
 // A moderate peak needs no shift until the end, so one loop finds both it and the sum.
 template <class M>
-struct UnshiftedLogSumExp : Rule<M> {
+struct UnshiftedLogSumExp : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 3, kRun = kExpRun, kHazards = FE_OVERFLOW;
   struct State {
@@ -125,19 +125,19 @@ template <class M>
 struct SliceLogSumExp : std::conditional_t<M::kCareful, LogSumExp<M>, UnshiftedLogSumExp<M>> {};
 
 template <class M>
-struct LogSumExpBp : Rule<M> {
+struct LogSumExpBp : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kGiven = 4;
-  struct Slope {
+  struct Coefficients {
     X peak, factor;
     auto fields() { return std::tie(peak, factor); }
   };
-  Slope finish(Nothing, const X* given, X*) const {
+  Coefficients finish(Nothing, const X* given, X*) const {
     return {max(ShiftedSum<M>::kLowest, given[2]), given[0] / (given[3] + 1)};
   }
-  X map(const Slope& slope, const X* x) const {
+  X map(const Coefficients& coefficients, const X* x) const {
     // `min` takes the NaN of inf - inf to zero. A NaN in the data is in the factor too.
-    return flushed_exp(min(x[0] - slope.peak, 0)) * slope.factor;
+    return flushed_exp(min(x[0] - coefficients.peak, 0)) * coefficients.factor;
   }
 };
 
@@ -145,11 +145,13 @@ template <class M>
 struct ShiftedSoftmax : LogSumExp<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 0;
-  using Slope = typename LogSumExpBp<M>::Slope;
-  Slope finish(const ShiftedSum<M>& state, const X*, X*) const {
+  using Coefficients = typename LogSumExpBp<M>::Coefficients;
+  Coefficients finish(const ShiftedSum<M>& state, const X*, X*) const {
     return {state.peak, convert<T>(inverse_or_zero(state.rest + 1))};
   }
-  X map(const Slope& slope, const X* x) const { return LogSumExpBp<M>().map(slope, x); }
+  X map(const Coefficients& coefficients, const X* x) const {
+    return LogSumExpBp<M>().map(coefficients, x);
+  }
 };
 
 // Moderate scores need no shift, which leaves a plain sum.
@@ -158,11 +160,13 @@ struct UnshiftedSoftmax : Sum<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 0, kHazards = kOverflowHazards;
   static constexpr ColumnFold kColumnFold = kMerged;
-  using Slope = X;
+  using Coefficients = X;
   void add(Number& sum, const X* x) const { sum = sum + M::up(exp_if_moderate(x[0])); }
-  Slope finish(const Number& sum, const X*, X*) const { return M::down(select(sum == 0, 1, sum)); }
+  Coefficients finish(const Number& sum, const X*, X*) const {
+    return M::down(select(sum == 0, 1, sum));
+  }
   // A product with the inverse would not give exactly 1 for a lone row.
-  X map(const Slope& sum, const X* x) const { return exp_if_moderate(x[0]) / sum; }
+  X map(const Coefficients& sum, const X* x) const { return exp_if_moderate(x[0]) / sum; }
 };
 
 template <class M>
@@ -173,10 +177,10 @@ template <class M>
 struct SoftmaxBp : Sum<M> {
   JAXOPS_USING_MATH;
   static constexpr int kElements = 2, kResults = 0, kHazards = kNoHazards;
-  using Slope = X;
+  using Coefficients = X;
   void add(Number& sum, const X* x) const { sum = sum + M::up(x[0] * x[1]); }
-  Slope finish(const Number& sum, const X*, X*) const { return M::down(sum); }
-  X map(const Slope& mean_grad, const X* x) const { return x[0] * (x[1] - mean_grad); }
+  Coefficients finish(const Number& sum, const X*, X*) const { return M::down(sum); }
+  X map(const Coefficients& mean_grad, const X* x) const { return x[0] * (x[1] - mean_grad); }
 };
 
 template <class M>
@@ -184,28 +188,28 @@ struct LogSoftmax : LogSumExp<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 0;
   static constexpr T kDropped = -kInfinity<T>;
-  struct Slope {
+  struct Coefficients {
     X peak, log_of_sum;
     auto fields() { return std::tie(peak, log_of_sum); }
   };
-  Slope finish(const ShiftedSum<M>& state, const X*, X*) const {
+  Coefficients finish(const ShiftedSum<M>& state, const X*, X*) const {
     return {state.peak, zero_unless(~state.is_empty(), state.log_of_sum())};
   }
-  X map(const Slope& slope, const X* x) const {
-    return gap_below(x[0], slope.peak) - slope.log_of_sum;
+  X map(const Coefficients& coefficients, const X* x) const {
+    return gap_below(x[0], coefficients.peak) - coefficients.log_of_sum;
   }
 };
 
 // Its elements are the log-softmax and its gradient.
 template <class M>
-struct LogSoftmaxBp : Rule<M> {
+struct LogSoftmaxBp : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kElements = 2;
   struct State {
     D grads;
     Count has_weight;  // a mask: not all of the group is -inf
   };
-  struct Slope {
+  struct Coefficients {
     X grads;
     Count has_weight;
     auto fields() { return std::tie(grads, has_weight); }
@@ -217,11 +221,11 @@ struct LogSoftmaxBp : Rule<M> {
   void merge(State& state, const State& other) const {
     state = {state.grads + other.grads, state.has_weight | other.has_weight};
   }
-  Slope finish(const State& state, const X*, X*) const {
+  Coefficients finish(const State& state, const X*, X*) const {
     return {convert<T>(state.grads), state.has_weight};
   }
-  X map(const Slope& slope, const X* x) const {
-    return zero_unless(slope.has_weight, x[1] - flushed_exp(x[0]) * slope.grads);
+  X map(const Coefficients& coefficients, const X* x) const {
+    return zero_unless(coefficients.has_weight, x[1] - flushed_exp(x[0]) * coefficients.grads);
   }
 };
 

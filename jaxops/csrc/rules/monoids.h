@@ -1,9 +1,9 @@
 // The rules of the inclusive scans.
 //
 // `advance` takes a State one step on, and `value` is its output. Every gradient is a linear
-// recurrence run backwards: `retreat` takes its carry one step back, using the Link that `advance`
-// left there, and in doing so `amplify`s the carry by `gain`. To scan chunks in parallel, each is
-// first scanned as a `Summary`, which `join` appends to the State before it.
+// recurrence run backwards: `retreat` takes its carry one step back, using the Residual that
+// `advance` left there, and in doing so `amplify`s the carry by `gain`. To scan chunks in parallel,
+// each is first scanned as a `Summary`, which `join` appends to the State before it.
 #pragma once
 
 #include "rules/exponentials.h"
@@ -16,7 +16,7 @@ struct Monoid {
   static constexpr int kInputs = 1;          // of the forward pass
   static constexpr int kBackwardInputs = 2;  // those, then the gradient
   static constexpr int kGradients = 1;
-  static constexpr bool kCarryNeedsLinks = false;  // the gradients always do
+  static constexpr bool kCarryNeedsResiduals = false;  // the gradients always do
   static constexpr bool kIsGiven = false;  // whether each sequence has an input for start and seed
   static constexpr typename M::T kIdentity = 0;
   using Number = typename M::Number;
@@ -47,15 +47,15 @@ struct RunningProduct : Monoid<M> {
   static constexpr T kIdentity = 1;
   using State = Number;
   using Summary = RunningProduct;
-  using Link = Number;  // the product before this step
+  using Residual = Number;  // the product before this step
   static State start(const X&) { return 1.0; }
-  static Link advance(State& product, const X* x) {
+  static Residual advance(State& product, const X* x) {
     return std::exchange(product, M::product(M::factor(x[0]), product));
   }
   static X value(const State& product) { return M::down_quietly(product); }
   static void join(State& product, const State& chunk) { product = M::product(chunk, product); }
-  static Number gain(const Link&, const X* x) { return M::factor(x[0]); }
-  static void retreat(Number& carry, const Link& before, const X* x, X* dx) {
+  static Number gain(const Residual&, const X* x) { return M::factor(x[0]); }
+  static void retreat(Number& carry, const Residual& before, const X* x, X* dx) {
     const Number after = carry + M::factor(x[1]);
     dx[0] = M::down_quietly(M::product(before, after));
     carry = M::product(M::factor(x[0]), after);
@@ -80,24 +80,24 @@ struct RunningLogSumExp : Monoid<M> {
   JAXOPS_USING_MATH;
   static constexpr int kHazards = kNoHazards;
   static constexpr T kIdentity = -kInfinity<T>;
-  static constexpr bool kCarryNeedsLinks = true;
+  static constexpr bool kCarryNeedsResiduals = true;
   using State = ShiftedSum<M>;
   using Summary = RunningLogSumExp;
-  struct Link {
+  struct Residual {
     X decay, weight, total;
   };
   static State start(const X&) { return State::empty(); }
-  static Link advance(State& sum, const X* x) {
+  static Residual advance(State& sum, const X* x) {
     const auto step = sum.add(x[0]);
     return {step.decay, step.weight, convert<T>(sum.rest) + 1};
   }
   static X value(const State& sum) { return sum.value(); }
   static void join(State& sum, const State& chunk) { sum.merge(chunk); }
-  static Number gain(const Link& link, const X*) { return M::up(link.decay); }
-  static void retreat(Number& carry, const Link& link, const X* x, X* dx) {
-    const Number after = carry + M::up(zero_unless(link.total != 0, x[1] / link.total));
-    dx[0] = link.weight * M::down(after);
-    carry = M::up(link.decay) * after;
+  static Number gain(const Residual& residual, const X*) { return M::up(residual.decay); }
+  static void retreat(Number& carry, const Residual& residual, const X* x, X* dx) {
+    const Number after = carry + M::up(zero_unless(residual.total != 0, x[1] / residual.total));
+    dx[0] = residual.weight * M::down(after);
+    carry = M::up(residual.decay) * after;
   }
 };
 
@@ -110,9 +110,9 @@ struct Recurrence : Monoid<M> {
   // What decays below the range of doubles is lost to float32 data in any case.
   static constexpr int kHazards = M::kIsDouble ? kRangeHazards : kOverflowHazards;
   using State = Number;
-  using Link = Number;  // the state before this step
+  using Residual = Number;  // the state before this step
   static State start(const X& initial) { return M::up(initial); }
-  static Link advance(State& h, const X* x) {
+  static Residual advance(State& h, const X* x) {
     return std::exchange(h, erasing_product(M::up(x[0]), h) + M::up(x[1]));
   }
   static X value(const State& h) { return M::down(h); }
@@ -134,11 +134,11 @@ struct Recurrence : Monoid<M> {
     h = erasing_product(chunk.gain, h) + chunk.h;
   }
 
-  static Number gain(const Link&, const X* x) { return M::up(x[0]); }
+  static Number gain(const Residual&, const X* x) { return M::up(x[0]); }
   static Number amplify(const Number& gain, const Number& carry) {
     return erasing_product(gain, carry);
   }
-  static void retreat(Number& carry, const Link& before, const X* x, X* gradients) {
+  static void retreat(Number& carry, const Residual& before, const X* x, X* gradients) {
     const Number adjoint = carry + M::up(x[2]);
     gradients[0] = M::down(product_or_zero(adjoint, before));
     gradients[1] = M::down(adjoint);

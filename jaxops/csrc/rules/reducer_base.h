@@ -1,8 +1,8 @@
-// The form of a reduction's rule, which serves slices, segments and messages alike.
+// The form of a reduction's reducer, which serves slices, segments and messages alike.
 //
-// A rule folds the elements of a group into a State (`start`, `add`, `merge`), turns that into
-// results for the group and a Slope (`finish`), and gives each element an output from its group's
-// Slope (`map`). Forward rules mostly have no map, and backward rules no fold.
+// A reducer folds the elements of a group into a State (`start`, `add`, `merge`), turns that into
+// results for the group and a Coefficients (`finish`), and gives each element an output from its
+// group's Coefficients (`map`). Forward rules mostly have no map, and backward rules no fold.
 #pragma once
 
 #include <array>
@@ -32,7 +32,7 @@ struct Nothing {
 };
 
 template <class M>
-struct Rule {
+struct Reducer {
   static constexpr int kElements = 1;  // inputs with a value for each element
   static constexpr int kGiven = 0;     // inputs with a value for each group
   static constexpr int kResults = 0;   // outputs with a value for each group
@@ -42,9 +42,10 @@ struct Rule {
   static constexpr typename M::T kDropped = 0;  // the output of an element in no group
   static constexpr int kRun = 0;  // if not 0, `add_run` takes up to this many vectors of a slice
   static constexpr ColumnFold kColumnFold = kOneByOne;
-  static constexpr bool kSlopeIsGiven = false;  // whether `finish` only copies the first input
+  static constexpr bool kCoefficientsAreGrad =
+      false;  // whether `finish` only copies the first input
   using State = Nothing;
-  using Slope = Nothing;
+  using Coefficients = Nothing;
 
   Settings settings;
   typename M::T sign;  // -1 for a minimum
@@ -53,17 +54,17 @@ struct Rule {
 };
 
 template <class R>
-R make_rule(const Settings& settings) {
-  R rule;
-  rule.settings = settings;
-  rule.sign = settings.variant == kMinimum ? -1 : 1;
-  return rule;
+R make_reducer(const Settings& settings) {
+  R reducer;
+  reducer.settings = settings;
+  reducer.sign = settings.variant == kMinimum ? -1 : 1;
+  return reducer;
 }
 
 template <class R>
 constexpr bool kFolds = !std::is_same_v<typename R::State, Nothing>;
 template <class R>
-constexpr bool kMaps = !std::is_same_v<typename R::Slope, Nothing>;
+constexpr bool kMaps = !std::is_same_v<typename R::Coefficients, Nothing>;
 
 template <class T, int N, size_t kCount>
 JAXOPS_INLINE std::array<Lanes<T, N>, kCount> load_each(const std::array<const T*, kCount>& arrays,
@@ -79,27 +80,27 @@ JAXOPS_INLINE std::array<Lanes<T, N>, kCount> load_each(const std::array<const T
 
 // Folds the elements that `load(i)` gives, for each i below `count`.
 template <class R, class Load>
-JAXOPS_INLINE void add_each(const R& rule, typename R::State& state, int64_t count, Load load) {
+JAXOPS_INLINE void add_each(const R& reducer, typename R::State& state, int64_t count, Load load) {
   if constexpr (R::kRun == 0) {
-    for (int64_t i = 0; i < count; ++i) rule.add(state, load(i).data());
+    for (int64_t i = 0; i < count; ++i) reducer.add(state, load(i).data());
   } else {
     for (int64_t done = 0; done < count; done += R::kRun) {
-      rule.add_run(state, std::min<int64_t>(R::kRun, count - done),
-                   [&](int i) { return load(done + i)[0]; });
+      reducer.add_run(state, std::min<int64_t>(R::kRun, count - done),
+                      [&](int i) { return load(done + i)[0]; });
     }
   }
 }
 
-// A rule with its arrays. A call's inputs are those for elements, then those for groups, and its
+// A reducer with its arrays. A call's inputs are those for elements, then those for groups, and its
 // results are in the same order.
 template <class R>
-struct BoundRule {
+struct BoundReducer {
   using T = typename R::T;
   using X = typename R::X;
 
-  BoundRule(const Call& call, const Settings& settings, int64_t n_elements, int64_t n_groups,
-            int first_given = R::kElements)
-      : rule(make_rule<R>(settings)) {
+  BoundReducer(const Call& call, const Settings& settings, int64_t n_elements, int64_t n_groups,
+               int first_given = R::kElements)
+      : reducer(make_reducer<R>(settings)) {
     if (n_elements >= 0) {
       for (int i = 0; i < R::kElements; ++i)
         elements[i] = call.inputs.at(i).template as<T>({n_elements});
@@ -116,8 +117,8 @@ struct BoundRule {
   }
 
   // Finishes the groups from `at` on, of which only the first `count` need exist.
-  typename R::Slope finish(const typename R::State& state, int64_t at,
-                           int count = R::Math::N) const {
+  typename R::Coefficients finish(const typename R::State& state, int64_t at,
+                                  int count = R::Math::N) const {
     const bool is_whole = count == R::Math::N;
     std::array<X, R::kGiven> inputs;
     unroll<R::kGiven>([&](auto i) {
@@ -125,32 +126,34 @@ struct BoundRule {
       inputs[i] = is_whole ? X::load(given[i] + at) : X::generate(lane);
     });
     std::array<X, R::kResults> outputs;
-    const auto slope = rule.finish(state, inputs.data(), outputs.data());
+    const auto coefficients = reducer.finish(state, inputs.data(), outputs.data());
     unroll<R::kResults>([&](auto i) {
       if (is_whole) return outputs[i].store(results[i] + at);
       for (int lane = 0; lane < count; ++lane) results[i][at + lane] = outputs[i][lane];
     });
-    return slope;
+    return coefficients;
   }
 
-  // Finishes a row of groups from `start` on. A rule with no fold or map needs no states or slopes.
+  // Finishes a row of groups from `start` on. A reducer with no fold or map needs no states or
+  // coefficients.
   JAXOPS_LOOP void finish_row(int64_t start, Columns<R::Math::N> columns,
-                              const typename R::State* states, typename R::Slope* slopes) const {
+                              const typename R::State* states,
+                              typename R::Coefficients* coefficients) const {
     for (int64_t v = 0; v < columns.vectors(); ++v) {
-      const auto slope =
+      const auto coefficients =
           finish(kFolds<R> ? states[v] : typename R::State{}, start + columns.offset(v));
-      if constexpr (kMaps<R>) slopes[v] = slope;
+      if constexpr (kMaps<R>) coefficients[v] = coefficients;
     }
   }
 
   // Gives the groups from `first` to `last` the results of having no elements.
   void finish_empty(int64_t first, int64_t last) const {
     std::array<X, R::kResults> outputs;
-    rule.finish(rule.start(), nullptr, outputs.data());
+    reducer.finish(reducer.start(), nullptr, outputs.data());
     for (int i = 0; i < R::kResults; ++i) fill(results[i] + first, last - first, outputs[i][0]);
   }
 
-  R rule;
+  R reducer;
   std::array<const T*, R::kElements> elements{};
   T* output = nullptr;
   std::array<const T*, R::kGiven> given{};

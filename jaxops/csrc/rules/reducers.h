@@ -1,5 +1,5 @@
 // The rules of the reductions. Their results are those of the classes in _ops/reducers.py, and a
-// backward rule is given the output's gradient, then those results if there are several.
+// backward reducer is given the output's gradient, then those results if there are several.
 #pragma once
 
 #include "rules/reducer_base.h"
@@ -15,9 +15,9 @@ JAXOPS_INLINE Lanes<T, N> scale_of(const Lanes<T, N>& magnitude) {
 }
 
 template <class M>
-struct Sum : Rule<M> {
+struct Sum : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 1, kHazards = Rule<M>::kIfDouble & kOverflowHazards;
+  static constexpr int kResults = 1, kHazards = Reducer<M>::kIfDouble & kOverflowHazards;
   using State = Number;
   State start() const { return 0.0; }
   void add(State& sum, const X* x) const { sum = sum + M::up(x[0]); }
@@ -29,17 +29,17 @@ struct Sum : Rule<M> {
 };
 
 template <class M>
-struct SumBp : Rule<M> {
+struct SumBp : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kElements = 0, kGiven = 1;
-  static constexpr bool kSlopeIsGiven = true;
-  using Slope = X;
-  Slope finish(Nothing, const X* given, X*) const { return given[0]; }
-  X map(const Slope& slope, const X*) const { return slope; }
+  static constexpr bool kCoefficientsAreGrad = true;
+  using Coefficients = X;
+  Coefficients finish(Nothing, const X* given, X*) const { return given[0]; }
+  X map(const Coefficients& coefficients, const X*) const { return coefficients; }
 };
 
 template <class M>
-struct Mean : Rule<M> {
+struct Mean : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 2, kHazards = Sum<M>::kHazards;
   struct State {
@@ -64,12 +64,12 @@ template <class M>
 struct MeanBp : SumBp<M> {
   JAXOPS_USING_MATH;
   static constexpr int kGiven = 3;
-  static constexpr bool kSlopeIsGiven = false;
+  static constexpr bool kCoefficientsAreGrad = false;
   X finish(Nothing, const X* given, X*) const { return given[0] / given[2]; }
 };
 
 template <class M>
-struct Product : Rule<M> {
+struct Product : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 1, kHazards = kRangeHazards;
   using State = Number;
@@ -84,7 +84,7 @@ struct Product : Rule<M> {
 
 // The maximum of x, of -x for a minimum, or of abs(x).
 template <class M, bool kOfMagnitude>
-struct Extreme : Rule<M> {
+struct Extreme : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kResults = 2;
   static constexpr ColumnFold kColumnFold = kGathered;
@@ -118,22 +118,23 @@ template <class M>
 using NormMax = Extreme<M, true>;
 
 template <class M, bool kOfMagnitude>
-struct ExtremeBp : Rule<M> {
+struct ExtremeBp : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kGiven = 3;
-  struct Slope {
+  struct Coefficients {
     X extreme, share;
     auto fields() { return std::tie(extreme, share); }
   };
-  Slope finish(Nothing, const X* given, X*) const {
+  Coefficients finish(Nothing, const X* given, X*) const {
     const X extreme = given[1];
     const X share = given[0] / select(is_nan(extreme), extreme, max(given[2], 1));
     return {extreme, kOfMagnitude ? zero_unless(extreme != 0, share) : share};
   }
-  X map(const Slope& slope, const X* x) const {
-    const auto wins = ((kOfMagnitude ? abs(x[0]) : x[0]) == slope.extreme) | is_nan(slope.extreme);
+  X map(const Coefficients& coefficients, const X* x) const {
+    const auto wins =
+        ((kOfMagnitude ? abs(x[0]) : x[0]) == coefficients.extreme) | is_nan(coefficients.extreme);
     const auto flip = bits_of(x[0]) & (kOfMagnitude ? kSignBit<T> : 0);
-    return zero_unless(wins, reinterpret<T>(bits_of(slope.share) ^ flip));
+    return zero_unless(wins, reinterpret<T>(bits_of(coefficients.share) ^ flip));
   }
 };
 template <class M>
@@ -144,7 +145,7 @@ using NormMaxBp = ExtremeBp<M, true>;
 template <class M>
 struct SquaredNorm : Sum<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kHazards = Rule<M>::kIfDouble;
+  static constexpr int kHazards = Reducer<M>::kIfDouble;
   void add(Number& sum, const X* x) const { sum = sum + M::up(x[0]) * M::up(x[0]); }
 };
 
@@ -169,24 +170,26 @@ struct Norm2 : SquaredNorm<M> {
 };
 
 template <class M>
-struct Norm2Bp : Rule<M> {
+struct Norm2Bp : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kGiven = 4;
-  struct Slope {
+  struct Coefficients {
     X inverse_scale, factor;
     auto fields() { return std::tie(inverse_scale, factor); }
   };
-  Slope finish(Nothing, const X* given, X*) const {
+  Coefficients finish(Nothing, const X* given, X*) const {
     return {1 / given[2], zero_unless(given[3] != 0, given[0] / given[3])};
   }
-  X map(const Slope& slope, const X* x) const { return x[0] * slope.inverse_scale * slope.factor; }
+  X map(const Coefficients& coefficients, const X* x) const {
+    return x[0] * coefficients.inverse_scale * coefficients.factor;
+  }
 };
 
 // Sums of distances from one of the elements, so that equal elements give exactly zero.
 template <class M>
-struct Variance : Rule<M> {
+struct Variance : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 5, kHazards = Rule<M>::kIfDouble;
+  static constexpr int kResults = 5, kHazards = Reducer<M>::kIfDouble;
   struct State {
     X origin;
     Count size;
@@ -236,18 +239,18 @@ struct Variance : Rule<M> {
 };
 
 template <class M>
-struct VarianceBp : Rule<M> {
+struct VarianceBp : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kGiven = 6;
-  struct Slope {
+  struct Coefficients {
     X inverse_scale, center, offset, factor, grad;
     auto fields() { return std::tie(inverse_scale, center, offset, factor, grad); }
   };
-  Slope finish(Nothing, const X* given, X*) const {
+  Coefficients finish(Nothing, const X* given, X*) const {
     const X unit = this->settings.variant == kStdev ? 1 : given[2];
     return {1 / given[2], given[3], given[4], given[5] * unit, given[0]};
   }
-  X map(const Slope& s, const X* x) const {
+  X map(const Coefficients& s, const X* x) const {
     return (x[0] * s.inverse_scale - s.center - s.offset) * s.factor * s.grad;
   }
 };

@@ -20,8 +20,8 @@ void run_carefully_if_needed(const Call& call, F& kernel) {
   }
 }
 
-// Calls `kernel(Math(), team)` for the call's dtype: in doubles, and then in Wide numbers if that
-// met one of `Rule`'s hazards.
+// Calls `kernel(Math(), team)` for the call's dtype: in doubles, and then in Extended numbers if
+// that met one of `Rule`'s hazards.
 template <template <class> class Rule, int N = kLanes, class F>
 void dispatch(const Call& call, F kernel) {
   if (call.inputs.at(0).dtype == Dtype::kFloat32) {

@@ -7,14 +7,14 @@ namespace jaxops {
 
 // What a chunk does to the carry that enters it: `gain * carry + own`.
 template <class Number>
-struct Response {
+struct AffineMap {
   Number gain, own;
   auto fields() { return std::tie(gain, own); }
 };
 
 // Keeps the state at the start of each tile, and takes the tiles from the last to the first, so
-// that its memory barely grows with the length. A tile is run forward, to leave a note for each
-// block of steps, and then backward, with a block's links in registers.
+// that its memory barely grows with the length. A tile is run forward, to leave a entry for each
+// block of steps, and then backward, with a block's residuals in registers.
 template <class R>
 class BackwardSweep {
  public:
@@ -30,7 +30,7 @@ class BackwardSweep {
     const int64_t width = bundle.width(), vectors = Columns<N>{width}.vectors();
     const int64_t tile = tile_steps(bundle);
     const int64_t tiles = tile == bundle.steps() ? 1 : ceil_div(bundle.steps(), tile);
-    reserve_notes(width, tile);
+    reserve_tape(width, tile);
     State* checkpoints = checkpoints_.reserve(tiles * vectors);
     std::copy_n(starts, vectors, checkpoints);
     for (int64_t i = 1; i < tiles; ++i) {
@@ -43,31 +43,31 @@ class BackwardSweep {
       const int64_t begin = i * tile, end = std::min(bundle.steps(), begin + tile);
       Panel<T> panel = bundle.read(begin, end, R::kBackwardInputs);
       if (!bundle.is_packed()) panel.upcoming.fill(rows_ahead<T>(width, panel.stride, kBlock));
-      take_notes(panel, width, end - begin, checkpoints + i * vectors);
+      record_tape(panel, width, end - begin, checkpoints + i * vectors);
       if (!bundle.is_packed()) panel.upcoming.fill(rows_ahead<T>(width, -panel.stride, kBlock));
       retreat(panel, width, end - begin, carries);
       bundle.write(begin, end);
     }
   }
 
-  // Measures one tile's responses. Unless the carry needs links, it takes no states.
-  void respond(const Panel<T>& panel, int64_t width, int64_t steps, const State* starts,
-               Response<Number>* responses) {
+  // Measures one tile's maps. Unless the carry needs residuals, it takes no states.
+  void summarize(const Panel<T>& panel, int64_t width, int64_t steps, const State* starts,
+                 AffineMap<Number>* maps) {
     const int64_t vectors = Columns<N>{width}.vectors();
-    reserve_notes(width, steps);
-    if constexpr (R::kCarryNeedsLinks) {
+    reserve_tape(width, steps);
+    if constexpr (R::kCarryNeedsResiduals) {
       std::copy_n(starts, vectors, checkpoints_.reserve(vectors));
-      take_notes(panel, width, steps, checkpoints_.data());
+      record_tape(panel, width, steps, checkpoints_.data());
     }
-    std::fill_n(responses, vectors, Response<Number>{1.0, 0.0});
-    retreat(panel, width, steps, responses);
+    std::fill_n(maps, vectors, AffineMap<Number>{1.0, 0.0});
+    retreat(panel, width, steps, maps);
   }
 
  private:
-  // A cheap step is taken again from the state before its block. A costly one's link is kept.
-  static constexpr bool kReplays = !R::kCarryNeedsLinks;
+  // A cheap step is taken again from the state before its block. A costly one's residual is kept.
+  static constexpr bool kReplays = !R::kCarryNeedsResiduals;
   static constexpr int kBlock = kReplays && !R::Math::kCareful ? 4 : 1;
-  using Note = std::conditional_t<kReplays, State, typename R::Link>;
+  using TapeEntry = std::conditional_t<kReplays, State, typename R::Residual>;
 
   static int64_t tile_steps(const Bundle<T>& bundle) {
     constexpr int64_t kElements = kBlock > 1 ? 1 << 20 : 1 << 14;
@@ -76,21 +76,21 @@ class BackwardSweep {
     return std::min(bundle.steps(), std::max<int64_t>(16, kElements / bundle.width()));
   }
 
-  void reserve_notes(int64_t width, int64_t steps) {
-    notes_.reserve((steps / kBlock + kBlock) * Columns<N>{width}.vectors());
+  void reserve_tape(int64_t width, int64_t steps) {
+    tape_.reserve((steps / kBlock + kBlock) * Columns<N>{width}.vectors());
   }
 
-  // Calls `visit(size, note, v, at)` for each block of each vector `v`, whose first step is `at`.
+  // Calls `visit(size, entry, v, at)` for each block of each vector `v`, whose first step is `at`.
   // The blocks at the end that would be partial are single steps.
   template <bool kBackwards, class F>
-  static void for_each_block(Columns<N> columns, int64_t steps, int64_t stride, Note* notes,
+  static void for_each_block(Columns<N> columns, int64_t steps, int64_t stride, TapeEntry* tape,
                              F visit) {
     const int64_t whole = steps / kBlock, vectors = columns.vectors();
     const auto blocks = [&](auto size, int64_t first, int64_t count) {
       for (int64_t done = 0; done < count; ++done) {
         const int64_t i = kBackwards ? count - 1 - done : done;
         const int64_t at = (first * kBlock + i * size) * stride;
-        Note* const row = notes + (first + i) * vectors;
+        TapeEntry* const row = tape + (first + i) * vectors;
         for (int64_t v = 0; v < vectors; ++v) visit(size, row[v], v, at + columns.offset(v));
       }
     };
@@ -99,56 +99,56 @@ class BackwardSweep {
     if constexpr (kBackwards) blocks(std::integral_constant<int, kBlock>(), 0, whole);
   }
 
-  JAXOPS_LOOP void take_notes(const Panel<T> panel, int64_t width, int64_t steps, State* states) {
-    const auto visit = [&](auto size, Note& note, int64_t v, int64_t at) {
+  JAXOPS_LOOP void record_tape(const Panel<T> panel, int64_t width, int64_t steps, State* states) {
+    const auto visit = [&](auto size, TapeEntry& entry, int64_t v, int64_t at) {
       State state = states[v];
-      if constexpr (kReplays) note = state;
+      if constexpr (kReplays) entry = state;
       unroll<size>([&](auto i) {
-        [[maybe_unused]] const auto link =
+        [[maybe_unused]] const auto residual =
             R::advance(state, load_step<X, R::kInputs>(panel, at + i * panel.stride).data());
-        if constexpr (!kReplays) note = link;
+        if constexpr (!kReplays) entry = residual;
       });
       states[v] = state;
     };
-    for_each_block<false>({width}, steps, panel.stride, notes_.data(), visit);
+    for_each_block<false>({width}, steps, panel.stride, tape_.data(), visit);
   }
 
   template <class Carry>
   JAXOPS_LOOP void retreat(const Panel<T> panel, int64_t width, int64_t steps,
                            Carry* carries) const {
     constexpr bool kWrites = std::is_same_v<Carry, Number>;
-    const auto visit = [&](auto size, const Note& note, int64_t v, int64_t first) {
+    const auto visit = [&](auto size, const TapeEntry& entry, int64_t v, int64_t first) {
       constexpr int kSize = size;
       const auto at = [&](int i) { return first + i * panel.stride; };
       std::array<X, R::kBackwardInputs> inputs[kSize];
       unroll<kSize>([&](auto i) { inputs[i] = load_step<X, R::kBackwardInputs>(panel, at(i)); });
-      typename R::Link links[kSize] = {};
+      typename R::Residual residuals[kSize] = {};
       if constexpr (!kReplays) {
-        links[0] = note;
+        residuals[0] = entry;
       } else if constexpr (kWrites) {
-        State state = note;
-        unroll<kSize>([&](auto i) { links[i] = R::advance(state, inputs[i].data()); });
+        State state = entry;
+        unroll<kSize>([&](auto i) { residuals[i] = R::advance(state, inputs[i].data()); });
       }
       Carry carry = carries[v];
       unroll<kSize>([&](auto done) {
         constexpr int i = kSize - 1 - done;
         X gradients[R::kGradients];
         if constexpr (kWrites) {
-          R::retreat(carry, links[i], inputs[i].data(), gradients);
+          R::retreat(carry, residuals[i], inputs[i].data(), gradients);
           unroll<R::kGradients>(
               [&](auto k) { gradients[k].store(panel.outputs[k] + at(i), panel.policy); });
         } else {
-          R::retreat(carry.own, links[i], inputs[i].data(), gradients);
-          carry.gain = R::amplify(R::gain(links[i], inputs[i].data()), carry.gain);
+          R::retreat(carry.own, residuals[i], inputs[i].data(), gradients);
+          carry.gain = R::amplify(R::gain(residuals[i], inputs[i].data()), carry.gain);
         }
       });
       carries[v] = carry;
     };
-    for_each_block<true>({width}, steps, panel.stride, notes_.data(), visit);
+    for_each_block<true>({width}, steps, panel.stride, tape_.data(), visit);
   }
 
   Scratch<State> checkpoints_;
-  Scratch<Note> notes_;
+  Scratch<TapeEntry> tape_;
 };
 
 }  // namespace jaxops

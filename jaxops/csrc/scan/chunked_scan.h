@@ -7,11 +7,11 @@ namespace jaxops {
 
 // For sequences too few to fill the lanes and the cores. Each is cut into chunks by its shape
 // alone. The chunks are summarised in parallel, joined in order, and scanned in parallel.
-template <template <class> class RuleFor, class M, bool kBackward>
+template <template <class> class MonoidFor, class M, bool kBackward>
 class ChunkedScan {
  public:
-  using R = RuleFor<M>;
-  using Lane = RuleFor<typename M::OneLane>;
+  using R = MonoidFor<M>;
+  using Lane = MonoidFor<typename M::OneLane>;
   using T = typename M::T;
 
   ChunkedScan(Team& team, const ScanProblem<R, kBackward>& problem)
@@ -25,7 +25,7 @@ class ChunkedScan {
         chunks_(ceil_div(steps_, chunk_)),
         whole_bundles_(ceil_div((chunks_ - 1) * sequences_, kPackedLanes)),
         states_(vectors()),
-        responses_(kBackward ? vectors() : 0) {}
+        maps_(kBackward ? vectors() : 0) {}
 
   void run() {
     join_states();
@@ -92,13 +92,13 @@ class ChunkedScan {
     using Summary = typename R::Summary;
     const Scratch<typename Summary::State> summaries(vectors());
     for_each_bundle([&](Bundle<T>& bundle, int64_t v, [[maybe_unused]] auto& sweep) {
-      constexpr bool kResponds = kBackward && !R::kCarryNeedsLinks;
+      constexpr bool kSummarizesCarry = kBackward && !R::kCarryNeedsResiduals;
       const auto panel =
-          bundle.read(0, bundle.steps(), kResponds ? R::kBackwardInputs : R::kInputs);
+          bundle.read(0, bundle.steps(), kSummarizesCarry ? R::kBackwardInputs : R::kInputs);
       std::fill_n(&summaries[v], kBundleVectors, Summary::start(0));
       advance_tile<Summary, kLanes, false>(panel, bundle.width(), bundle.steps(), &summaries[v]);
-      if constexpr (kResponds) {
-        sweep.respond(panel, bundle.width(), bundle.steps(), nullptr, &responses_[v]);
+      if constexpr (kSummarizesCarry) {
+        sweep.summarize(panel, bundle.width(), bundle.steps(), nullptr, &maps_[v]);
       }
     });
     team_.run_ranges(sequences_, chunks_ * 8, [&](int64_t first, int64_t last) {
@@ -114,10 +114,10 @@ class ChunkedScan {
   }
 
   Scratch<typename R::Number> join_carries() {
-    if constexpr (R::kCarryNeedsLinks) {
+    if constexpr (R::kCarryNeedsResiduals) {
       for_each_bundle([&](Bundle<T>& bundle, int64_t v, auto& sweep) {
         const auto panel = bundle.read(0, bundle.steps(), R::kBackwardInputs);
-        sweep.respond(panel, bundle.width(), bundle.steps(), &states_[v], &responses_[v]);
+        sweep.summarize(panel, bundle.width(), bundle.steps(), &states_[v], &maps_[v]);
       });
     }
     Scratch<typename R::Number> carries(vectors());
@@ -126,9 +126,8 @@ class ChunkedScan {
         auto carry = Lane::seed(problem_.given_for(sequence));
         for (int64_t chunk = chunks_ - 1; chunk >= 0; --chunk) {
           put(carries, place(sequence, chunk), carry);
-          const auto response =
-              get<Response<typename Lane::Number>>(responses_, place(sequence, chunk));
-          carry = Lane::amplify(response.gain, carry) + response.own;
+          const auto map = get<AffineMap<typename Lane::Number>>(maps_, place(sequence, chunk));
+          carry = Lane::amplify(map.gain, carry) + map.own;
         }
       }
     });
@@ -139,7 +138,7 @@ class ChunkedScan {
   const ScanProblem<R, kBackward>& problem_;
   const int64_t sequences_, steps_, chunk_, chunks_, whole_bundles_;
   const Scratch<typename R::State> states_;
-  const Scratch<Response<typename R::Number>> responses_;
+  const Scratch<AffineMap<typename R::Number>> maps_;
 };
 
 }  // namespace jaxops

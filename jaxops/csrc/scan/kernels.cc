@@ -8,11 +8,11 @@
 namespace jaxops {
 namespace {
 
-template <template <class> class RuleFor, bool kBackward>
+template <template <class> class MonoidFor, bool kBackward>
 void scan_slices(const Call& call, ScanOptions options) {
-  dispatch<RuleFor>(call, [&](auto math, Team& team) {
+  dispatch<MonoidFor>(call, [&](auto math, Team& team) {
     using M = decltype(math);
-    const ScanProblem<RuleFor<M>, kBackward> problem(call, options);
+    const ScanProblem<MonoidFor<M>, kBackward> problem(call, options);
     const View& view = problem.view;
     if (view.inner >= kLanes) {
       // Columns are independent, so their split may follow the number of threads.
@@ -35,7 +35,7 @@ void scan_slices(const Call& call, ScanOptions options) {
         scan_short_sequences(problem, first, last);
       });
     } else if (view.slices() <= kPackedLanes && view.length >= 64) {
-      ChunkedScan<RuleFor, M, kBackward>(team, problem).run();
+      ChunkedScan<MonoidFor, M, kBackward>(team, problem).run();
     } else {
       team.run_ranges(
           ceil_div(view.slices(), kPackedLanes), kPackedLanes * view.length,
@@ -50,19 +50,19 @@ void scan_slices(const Call& call, ScanOptions options) {
 }
 
 // Scans each run of rows on its own. The last input is true at the first row of a run.
-template <template <class> class RuleFor, bool kBackward>
+template <template <class> class MonoidFor, bool kBackward>
 void scan_runs(const Call& call, ScanOptions options) {
   const View view(call.inputs.at(0));
   const int64_t rows = view.outer * view.length;
-  const uint8_t* cuts = call.inputs.back().as<uint8_t>({rows});
+  const uint8_t* boundaries = call.inputs.back().as<uint8_t>({rows});
   const auto next_run = [&](int64_t row, int64_t limit) {
     if (row >= limit) return limit;
-    if (cuts[row]) return row;
-    const void* cut = std::memchr(cuts + row, 1, limit - row);
-    return cut ? static_cast<const uint8_t*>(cut) - cuts : limit;
+    if (boundaries[row]) return row;
+    const void* cut = std::memchr(boundaries + row, 1, limit - row);
+    return cut ? static_cast<const uint8_t*>(cut) - boundaries : limit;
   };
-  dispatch_on_width<RuleFor>(call, view.inner, [&](auto math, Team& team) {
-    const ScanProblem<RuleFor<decltype(math)>, kBackward> problem(call, options);
+  dispatch_on_width<MonoidFor>(call, view.inner, [&](auto math, Team& team) {
+    const ScanProblem<MonoidFor<decltype(math)>, kBackward> problem(call, options);
     const Strips strips{view.inner, 1024};
     // A task scans the runs that start within its rows, wherever they end.
     team.run_ranges(rows, view.inner, [&](int64_t first, int64_t last) {

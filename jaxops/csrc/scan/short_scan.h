@@ -18,17 +18,17 @@ JAXOPS_INLINE void scan_few_steps(const ScanProblem<R, kBackward>& problem, int6
   X inputs[kShortLength][kInputs];
   auto advance = [&, state = R::start(given)](int64_t t) mutable {
     unroll<kInputs>([&](auto i) { inputs[t][i] = read(arrays.inputs[i] + t * arrays.stride); });
-    const auto link = R::advance(state, inputs[t]);
+    const auto residual = R::advance(state, inputs[t]);
     if constexpr (!kBackward) write(arrays.outputs[0] + t * arrays.stride, R::value(state));
-    return link;
+    return residual;
   };
   if constexpr (kBackward) {
-    typename R::Link links[kShortLength];
-    for (int64_t t = 0; t < steps; ++t) links[t] = advance(t);
+    typename R::Residual residuals[kShortLength];
+    for (int64_t t = 0; t < steps; ++t) residuals[t] = advance(t);
     auto carry = R::seed(given);
     for (int64_t t = steps - 1; t >= 0; --t) {
       X gradients[R::kGradients];
-      R::retreat(carry, links[t], inputs[t], gradients);
+      R::retreat(carry, residuals[t], inputs[t], gradients);
       unroll<R::kGradients>(
           [&](auto i) { write(arrays.outputs[i] + t * arrays.stride, gradients[i]); });
     }

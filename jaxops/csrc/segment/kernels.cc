@@ -7,20 +7,21 @@
 namespace jaxops {
 namespace {
 
-Grouping grouping_of(const Call& call) {
+Segments segments_of(const Call& call) {
   const int64_t width = call.inputs.at(0).dim(0);
-  return grouping_by(call.inputs.back(), call.options.at(0), width);
+  return segments_by(call.inputs.back(), call.options.at(0), width);
 }
 
-template <template <class> class RuleFor>
+template <template <class> class ReducerFor>
 void reduce_segments(const Call& call, Variant variant) {
-  const Grouping grouping = grouping_of(call);
+  const Segments segments = segments_of(call);
   const Settings settings{variant, call.options.size() > 1 ? double(call.options[1]) : 0, -1};
-  dispatch_on_width<RuleFor>(call, grouping.width, [&](auto math, Team& team) {
-    using R = RuleFor<decltype(math)>;
-    const BoundRule<R> bound(call, settings, checked_product({grouping.all_rows(), grouping.width}),
-                             checked_product({grouping.all_segments(), grouping.width}));
-    SegmentRunner(team, bound, grouping, StoredRows<R>{bound.elements, grouping.width}).run();
+  dispatch_on_width<ReducerFor>(call, segments.width, [&](auto math, Team& team) {
+    using R = ReducerFor<decltype(math)>;
+    const BoundReducer<R> bound(call, settings,
+                                checked_product({segments.all_rows(), segments.width}),
+                                checked_product({segments.all_segments(), segments.width}));
+    SegmentRunner(team, bound, segments, StoredRows<R>{bound.elements, segments.width}).run();
   });
 }
 
@@ -51,29 +52,29 @@ JAXOPS_LOOP void leave_one_out(Members members, int64_t width, const T* x, const
 }
 
 void segment_prod_bp(const Call& call) {
-  const Grouping grouping = grouping_of(call);
-  const int64_t width = grouping.width;
+  const Segments segments = segments_of(call);
+  const int64_t width = segments.width;
   dispatch_on_width<Product>(call, width, [&](auto math, Team& team) {
     using M = decltype(math);
     using T = typename M::T;
-    const T* x = call.inputs.at(0).as<T>({grouping.all_rows(), width});
-    const T* grad = call.inputs.at(1).as<T>({grouping.all_segments(), width});
-    T* dx = call.results.at(0).as<T>({grouping.all_rows(), width});
-    const SortedRows sorted(team, grouping);
-    sorted.for_each_range(team, [&](int64_t problem, int64_t first, int64_t last) {
+    const T* x = call.inputs.at(0).as<T>({segments.all_rows(), width});
+    const T* grad = call.inputs.at(1).as<T>({segments.all_segments(), width});
+    T* dx = call.results.at(0).as<T>({segments.all_rows(), width});
+    const SortedRows sorted(team, segments);
+    sorted.for_each_range(team, [&](int64_t example, int64_t first, int64_t last) {
       Scratch<typename M::Number> scratch;
       for (int64_t segment = first; segment < last; ++segment) {
-        const T* own_grad = grad + (problem * grouping.segments + segment) * width;
-        leave_one_out<M>(sorted.members(problem, segment), width, x, own_grad, dx, scratch);
+        const T* own_grad = grad + (example * segments.num_segments + segment) * width;
+        leave_one_out<M>(sorted.members(example, segment), width, x, own_grad, dx, scratch);
       }
     });
     sorted.fill_dropped(team, dx, T{0});
   });
 }
 
-template <template <class> class RuleFor, Variant kVariant = kUsual>
+template <template <class> class ReducerFor, Variant kVariant = kUsual>
 void kernel(const Call& call) {
-  reduce_segments<RuleFor>(call, kVariant);
+  reduce_segments<ReducerFor>(call, kVariant);
 }
 
 const Registration kKernels{

@@ -1,7 +1,7 @@
-// Runs a rule over the rows that share an id.
+// Runs a reducer over the rows that share an id.
 //
-// The rows come from a source, whose `row(problem, i)` gives a function from a vector's index and
-// offset to the rule's elements there, and whose `prefetch(problem, i)` asks for them early.
+// The rows come from a source, whose `row(example, i)` gives a function from a vector's index and
+// offset to the reducer's elements there, and whose `prefetch(example, i)` asks for them early.
 // Earlier still, `prefetch_ids(i)` asks for whatever says where they are.
 #pragma once
 
@@ -42,27 +42,27 @@ template <class R, class Source>
 class SegmentRunner {
  public:
   using State = typename R::State;
-  using Slope = typename R::Slope;
+  using Coefficients = typename R::Coefficients;
   using X = typename R::X;
   static constexpr int N = R::Math::N;
 
-  SegmentRunner(Team& team, const BoundRule<R>& bound, const Grouping& grouping,
+  SegmentRunner(Team& team, const BoundReducer<R>& bound, const Segments& segments,
                 const Source& source)
       : team_(team),
         bound_(bound),
-        grouping_(team, grouping),
+        segments_(team, segments),
         source_(source),
-        vectors_(Columns<N>{grouping.width}.vectors()),
-        policy_(store_policy<typename R::T>(grouping.all_rows() * grouping.width,
-                                            N == 1 ? 16 : grouping.width)) {}
+        vectors_(Columns<N>{segments.width}.vectors()),
+        policy_(store_policy<typename R::T>(segments.all_rows() * segments.width,
+                                            N == 1 ? 16 : segments.width)) {}
 
   // What the tables are indexed by.
-  const Grouping& grouping() const { return grouping_; }
+  const Segments& segments() const { return segments_; }
 
   void run() {
     if constexpr (R::kResults > 0) {
-      if (grouping_.is_renumbered()) {
-        team_.run_ranges(grouping_.all_original_segments() * grouping_.width, 1,
+      if (segments_.is_renumbered()) {
+        team_.run_ranges(segments_.all_original_segments() * segments_.width, 1,
                          [&](int64_t first, int64_t last) { bound_.finish_empty(first, last); });
       }
     }
@@ -71,54 +71,54 @@ class SegmentRunner {
       // Stored rows stream so much faster that they are sorted only if one thread would take all.
       if (!fits_cache<State>() && (!kRowsAreStored || count_parts() == 1)) return run_sorted();
     }
-    [[maybe_unused]] const Slope* slopes = this->slopes();
+    [[maybe_unused]] const Coefficients* coefficients = this->coefficients();
     if constexpr (kMaps<R>) {
-      team_.run_ranges(grouping_.all_rows(), grouping_.width, [&](int64_t first, int64_t last) {
-        for_each_problem(first, last, grouping_.rows,
-                         [&](int64_t problem, int64_t begin, int64_t end) {
-                           map_rows(problem, begin, end, slopes + problem * table_size());
+      team_.run_ranges(segments_.all_rows(), segments_.width, [&](int64_t first, int64_t last) {
+        for_each_example(first, last, segments_.rows,
+                         [&](int64_t example, int64_t begin, int64_t end) {
+                           map_rows(example, begin, end, coefficients + example * table_size());
                          });
       });
     }
   }
 
-  // Folds the rows into tables of states, and finishes those into a slope for each vector.
-  const Slope* slopes() {
-    if constexpr (R::kSlopeIsGiven) {
-      if (tables_are_flat() && address_of(bound_.given[0]) % alignof(Slope) == 0) {
-        return reinterpret_cast<const Slope*>(bound_.given[0]);
+  // Folds the rows into tables of states, and finishes those into a coefficients for each vector.
+  const Coefficients* coefficients() {
+    if constexpr (R::kCoefficientsAreGrad) {
+      if (tables_are_flat() && address_of(bound_.given[0]) % alignof(Coefficients) == 0) {
+        return reinterpret_cast<const Coefficients*>(bound_.given[0]);
       }
     }
     const int64_t parts = kFolds<R> ? count_parts() : 0, size = table_size();
-    const Scratch<State> tables(checked_product({grouping_.batch, parts, size}));
+    const Scratch<State> tables(checked_product({segments_.batch, parts, size}));
     if constexpr (kFolds<R>) {
-      const int64_t rows = grouping_.rows, share = ceil_div(rows, parts);
-      const int64_t cost = share * grouping_.width + size * N;
-      team_.run_ranges(grouping_.batch * parts, cost, [&](int64_t first, int64_t last) {
+      const int64_t rows = segments_.rows, share = ceil_div(rows, parts);
+      const int64_t cost = share * segments_.width + size * N;
+      team_.run_ranges(segments_.batch * parts, cost, [&](int64_t first, int64_t last) {
         for (int64_t i = first; i < last; ++i) {
-          const int64_t problem = i / parts, begin = problem * rows + i % parts * share;
-          const int64_t end = std::min(begin + share, (problem + 1) * rows);
-          fold_rows(problem, begin, end, tables.data() + i * size);
+          const int64_t example = i / parts, begin = example * rows + i % parts * share;
+          const int64_t end = std::min(begin + share, (example + 1) * rows);
+          fold_rows(example, begin, end, tables.data() + i * size);
         }
       });
     }
-    slopes_.reserve(kMaps<R> ? grouping_.batch * size : 0);
-    const int64_t cost = grouping_.width * (parts + 1);
-    team_.run_ranges(grouping_.all_segments(), cost, [&](int64_t first, int64_t last) {
-      for_each_problem(first, last, grouping_.segments,
-                       [&](int64_t problem, int64_t begin, int64_t end) {
-                         finish_segments(problem, begin, end, parts, tables.data());
+    coefficients_.reserve(kMaps<R> ? segments_.batch * size : 0);
+    const int64_t cost = segments_.width * (parts + 1);
+    team_.run_ranges(segments_.all_segments(), cost, [&](int64_t first, int64_t last) {
+      for_each_example(first, last, segments_.num_segments,
+                       [&](int64_t example, int64_t begin, int64_t end) {
+                         finish_segments(example, begin, end, parts, tables.data());
                        });
     });
-    return slopes_.data();
+    return coefficients_.data();
   }
 
  private:
   static constexpr bool kRowsAreStored = std::is_same_v<Source, StoredRows<R>>;
 
-  int64_t table_size() const { return grouping_.segments * vectors_; }
+  int64_t table_size() const { return segments_.num_segments * vectors_; }
   // Whether a table has the layout of the segments' own arrays.
-  bool tables_are_flat() const { return grouping_.width % N == 0 && !grouping_.is_renumbered(); }
+  bool tables_are_flat() const { return segments_.width % N == 0 && !segments_.is_renumbered(); }
   template <class Item>
   bool fits_cache() const {
     return table_size() * sizeof(Item) <= 1 << 19;
@@ -126,10 +126,10 @@ class SegmentRunner {
 
   // Each part of the rows has a table of its own, which must cost far less than they do.
   int64_t count_parts() const {
-    const int64_t rows_each = grouping_.rows / (grouping_.segments + 1);
+    const int64_t rows_each = segments_.rows / (segments_.num_segments + 1);
     const int64_t affordable = std::max(rows_each / 32, std::min<int64_t>(rows_each / 8, 2));
     const int64_t most =
-        std::min({affordable, grouping_.rows * grouping_.width / kTaskElements, int64_t{32}});
+        std::min({affordable, segments_.rows * segments_.width / kTaskElements, int64_t{32}});
     int64_t parts = 1;
     while (2 * parts <= most) parts *= 2;
     return parts;
@@ -139,24 +139,24 @@ class SegmentRunner {
   // In a single column, `at_once(row)` is first offered each kLanes rows.
   template <class Item, class AtOnce, class Visit>
   void for_each_row(int64_t begin, int64_t end, Item* table, AtOnce at_once, Visit visit) const {
-    const Grouping grouping = grouping_;
+    const Segments segments = segments_;
     const bool prefetches = N > 1 && !fits_cache<Item>();
     const auto one_by_one = [&](Columns<N> columns, int64_t first, int64_t last) {
       for (int64_t i = first; i < last; ++i) {
-        if (prefetches && i + kRowsAhead < end && grouping.keeps(grouping.ids[i + kRowsAhead])) {
-          prefetch(table + grouping.ids[i + kRowsAhead] * columns.vectors(), columns.vectors());
+        if (prefetches && i + kRowsAhead < end && segments.keeps(segments.ids[i + kRowsAhead])) {
+          prefetch(table + segments.ids[i + kRowsAhead] * columns.vectors(), columns.vectors());
         }
-        const int32_t id = grouping.ids[i];
-        visit(i, columns, grouping.keeps(id) ? table + id * columns.vectors() : nullptr);
+        const int32_t id = segments.ids[i];
+        visit(i, columns, segments.keeps(id) ? table + id * columns.vectors() : nullptr);
       }
     };
-    if (N > 1 || grouping.width > 1) return one_by_one({grouping.width}, begin, end);
+    if (N > 1 || segments.width > 1) return one_by_one({segments.width}, begin, end);
     const bool is_large = table_size() * sizeof(Item) > 1 << 16;
     for (int64_t i = begin; i < end; i += kLanes) {
-      prefetch_near(grouping.ids + i, kPrefetchBytes);
+      prefetch_near(segments.ids + i, kPrefetchBytes);
       if (is_large && i + 8 * kLanes <= end) {
         unroll<kLanes>([&](auto lane) {
-          prefetch_near(table, grouping.ids[i + 4 * kLanes + lane] * int64_t{sizeof(Item)});
+          prefetch_near(table, segments.ids[i + 4 * kLanes + lane] * int64_t{sizeof(Item)});
         });
       }
       if (i + kLanes > end || !at_once(i)) one_by_one({1}, i, std::min(end, i + kLanes));
@@ -166,133 +166,135 @@ class SegmentRunner {
   template <bool kWanted>
   auto single_column() const {
     if constexpr (kWanted && N == 1 && kRowsAreStored) {
-      return SingleColumn<R>(bound_, grouping_);
+      return SingleColumn<R>(bound_, segments_);
     } else {
       return NoSingleColumn();
     }
   }
 
-  JAXOPS_LOOP void fold_rows(int64_t problem, int64_t begin, int64_t end, State* table) const {
-    const R rule = bound_.rule;
+  JAXOPS_LOOP void fold_rows(int64_t example, int64_t begin, int64_t end, State* table) const {
+    const R reducer = bound_.reducer;
     const Source source = source_;
     const auto column = single_column<R::kColumnFold != kOneByOne>();
-    std::fill_n(table, table_size(), rule.start());
+    std::fill_n(table, table_size(), reducer.start());
     for_each_row(
         begin, end, table, [&](int64_t i) { return column.fold(i, table); },
         [&](int64_t i, Columns<N> columns, State* states) {
-          if (states) fold_row(rule, columns, states, source.row(problem, i));
+          if (states) fold_row(reducer, columns, states, source.row(example, i));
         });
   }
 
   template <class... Row>
-  static void fold_row(const R& rule, Columns<N> columns, State* states, const Row&... row) {
+  static void fold_row(const R& reducer, Columns<N> columns, State* states, const Row&... row) {
     for (int64_t v = 0; v < columns.vectors(); ++v) {
       State state = states[v];
-      (rule.add(state, row(v, columns.offset(v)).data()), ...);
+      (reducer.add(state, row(v, columns.offset(v)).data()), ...);
       states[v] = state;
     }
   }
 
   // `begin` and `end` count segments through the batch.
-  void finish_segments(int64_t problem, int64_t begin, int64_t end, int64_t parts,
+  void finish_segments(int64_t example, int64_t begin, int64_t end, int64_t parts,
                        State* tables) const {
     const int64_t at_once = tables_are_flat() ? end - begin : 1;
     for (int64_t segment = begin; segment < end; segment += at_once) {
-      const int64_t original = grouping_.original(problem, segment - problem * grouping_.segments);
+      const int64_t original =
+          segments_.original(example, segment - example * segments_.num_segments);
       if (original < 0) continue;
       State* states = nullptr;
       if constexpr (kFolds<R>) {
-        states = tables + problem * (parts - 1) * table_size() + segment * vectors_;
+        states = tables + example * (parts - 1) * table_size() + segment * vectors_;
         for (int64_t part = 1; part < parts; ++part) {
           merge_row(states, states + part * table_size(), at_once * vectors_);
         }
       }
-      bound_.finish_row(original * grouping_.width, {at_once * grouping_.width}, states,
-                        kMaps<R> ? &slopes_[segment * vectors_] : nullptr);
+      bound_.finish_row(original * segments_.width, {at_once * segments_.width}, states,
+                        kMaps<R> ? &coefficients_[segment * vectors_] : nullptr);
     }
   }
 
   JAXOPS_LOOP void merge_row(State* states, const State* others, int64_t vectors) const {
-    for (int64_t v = 0; v < vectors; ++v) bound_.rule.merge(states[v], others[v]);
+    for (int64_t v = 0; v < vectors; ++v) bound_.reducer.merge(states[v], others[v]);
   }
 
-  JAXOPS_LOOP void map_rows(int64_t problem, int64_t begin, int64_t end, const Slope* table) const {
-    const R rule = bound_.rule;
+  JAXOPS_LOOP void map_rows(int64_t example, int64_t begin, int64_t end,
+                            const Coefficients* table) const {
+    const R reducer = bound_.reducer;
     const Source source = source_;
     const auto column = single_column<true>();
     typename R::T* const output = bound_.output;
     const uintptr_t policy = policy_;
     for_each_row(
         begin, end, table, [&](int64_t i) { return column.map(i, table, policy); },
-        [&](int64_t i, Columns<N> columns, const Slope* slopes) {
-          if (slopes)
-            return map_row(rule, columns, slopes, source.row(problem, i),
+        [&](int64_t i, Columns<N> columns, const Coefficients* coefficients) {
+          if (coefficients)
+            return map_row(reducer, columns, coefficients, source.row(example, i),
                            output + i * columns.width, policy);
           std::fill_n(output + i * columns.width, columns.width, R::kDropped);
         });
   }
 
   template <class Row>
-  static void map_row(const R& rule, Columns<N> columns, const Slope* slopes, const Row& row,
-                      typename R::T* output, uintptr_t policy) {
+  static void map_row(const R& reducer, Columns<N> columns, const Coefficients* coefficients,
+                      const Row& row, typename R::T* output, uintptr_t policy) {
     for (int64_t v = 0; v < columns.vectors(); ++v) {
-      rule.map(slopes[v], row(v, columns.offset(v)).data())
+      reducer.map(coefficients[v], row(v, columns.offset(v)).data())
           .store(output + columns.offset(v), policy);
     }
   }
 
   void run_sorted() {
-    const SortedRows sorted(team_, grouping_);
-    sorted.for_each_range(team_, [&](int64_t problem, int64_t first, int64_t last) {
+    const SortedRows sorted(team_, segments_);
+    sorted.for_each_range(team_, [&](int64_t example, int64_t first, int64_t last) {
       const Scratch<State> states(vectors_);
-      const Scratch<Slope> slopes(vectors_);
+      const Scratch<Coefficients> coefficients(vectors_);
       for (int64_t segment = first; segment < last; ++segment) {
-        run_segment(problem, segment, sorted.members(problem, segment), states.data(),
-                    slopes.data());
+        run_segment(example, segment, sorted.members(example, segment), states.data(),
+                    coefficients.data());
       }
     });
     if constexpr (kMaps<R>) sorted.fill_dropped(team_, bound_.output, R::kDropped);
   }
 
-  JAXOPS_LOOP void run_segment(int64_t problem, int64_t segment, Members members, State* states,
-                               Slope* slopes) const {
-    const int64_t original = grouping_.original(problem, segment);
+  JAXOPS_LOOP void run_segment(int64_t example, int64_t segment, Members members, State* states,
+                               Coefficients* coefficients) const {
+    const int64_t original = segments_.original(example, segment);
     if (original < 0) return;
-    const R rule = bound_.rule;
+    const R reducer = bound_.reducer;
     Source source = source_;
     if constexpr (kRowsAreStored) source.upcoming = 0;
-    const Columns<N> columns{grouping_.width};
+    const Columns<N> columns{segments_.width};
     const auto take = [&](const uint32_t* i) {
       if (members.limit - i > 4 * kRowsAhead) {
         source.prefetch_ids(members.base + i[4 * kRowsAhead]);
-        source.prefetch(problem, members.base + i[kRowsAhead]);
+        source.prefetch(example, members.base + i[kRowsAhead]);
       }
-      return source.row(problem, members.base + *i);
+      return source.row(example, members.base + *i);
     };
-    std::fill_n(states, columns.vectors(), rule.start());
+    std::fill_n(states, columns.vectors(), reducer.start());
     const uint32_t* i = members.begin;
     for (; !R::Math::kCareful && members.end - i >= 4; i += 4) {
-      fold_row(rule, columns, states, take(i), take(i + 1), take(i + 2), take(i + 3));
+      fold_row(reducer, columns, states, take(i), take(i + 1), take(i + 2), take(i + 3));
     }
-    for (; i < members.end; ++i) fold_row(rule, columns, states, take(i));
+    for (; i < members.end; ++i) fold_row(reducer, columns, states, take(i));
     const int64_t start = original * columns.width;
-    bound_.finish_row(start, columns, states, slopes);
+    bound_.finish_row(start, columns, states, coefficients);
     if constexpr (kMaps<R>) {
       for (const uint32_t* i = members.begin; i < members.end; ++i) {
         const int64_t row = members.base + *i;
-        map_row(rule, columns, slopes, source.row(problem, row),
+        map_row(reducer, columns, coefficients, source.row(example, row),
                 bound_.output + row * columns.width, policy_);
       }
     }
   }
 
   Team& team_;
-  const BoundRule<R>& bound_;
-  const DenseGrouping grouping_;
+  const BoundReducer<R>& bound_;
+  const CompactSegments segments_;
   const Source source_;
   const int64_t vectors_;
   const uintptr_t policy_;
-  Scratch<Slope> slopes_;
+  Scratch<Coefficients> coefficients_;
 };
 
 }  // namespace jaxops

@@ -1,4 +1,5 @@
-// Vectors for segments of single values. A lane is a row, and its state or slope is gathered.
+// Vectors for segments of single values. A lane is a row, and its state or coefficients is
+// gathered.
 #pragma once
 
 #include "rules/reducer_base.h"
@@ -14,47 +15,47 @@ struct NoSingleColumn {
 template <class R>
 class SingleColumn;
 
-template <template <class> class RuleFor, class T, bool kCareful>
-class SingleColumn<RuleFor<Math<T, 1, kCareful>>> {
-  using Scalar = RuleFor<Math<T, 1, kCareful>>;
-  using R = RuleFor<Math<T, kLanes, kCareful>>;
+template <template <class> class ReducerFor, class T, bool kCareful>
+class SingleColumn<ReducerFor<Math<T, 1, kCareful>>> {
+  using Scalar = ReducerFor<Math<T, 1, kCareful>>;
+  using R = ReducerFor<Math<T, kLanes, kCareful>>;
   using Ids = Lanes<uint32_t, kLanes>;
 
  public:
-  SingleColumn(const BoundRule<Scalar>& bound, const Grouping& grouping)
-      : rule_(make_rule<R>(bound.rule.settings)), bound_(bound), grouping_(grouping) {}
+  SingleColumn(const BoundReducer<Scalar>& bound, const Segments& segments)
+      : reducer_(make_reducer<R>(bound.reducer.settings)), bound_(bound), segments_(segments) {}
 
   // Each takes the kLanes rows from `row` on, or returns false and leaves them to scalar code.
   bool fold(int64_t row, typename Scalar::State* table) const {
     const Ids ids = ids_at(row);
     const auto elements = load_each<T, kLanes>(bound_.elements, row);
-    if (any(ids >= grouping_.segments)) return false;
+    if (any(ids >= segments_.num_segments)) return false;
     if constexpr (R::kColumnFold == kMerged) {
-      auto state = rule_.start();
-      rule_.add(state, elements.data());
+      auto state = reducer_.start();
+      reducer_.add(state, elements.data());
       unroll<kLanes>([&](auto lane) {
-        bound_.rule.merge(table[grouping_.ids[row + lane]],
-                          broadcast_lane<typename Scalar::State>(state, lane));
+        bound_.reducer.merge(table[segments_.ids[row + lane]],
+                             broadcast_lane<typename Scalar::State>(state, lane));
       });
     } else {
       if (any(repeats<1>(ids))) return false;
       auto state = gather<typename R::State>(table, row);
-      rule_.add(state, elements.data());
+      reducer_.add(state, elements.data());
       scatter(state, table, row);
     }
     return true;
   }
-  bool map(int64_t row, const typename Scalar::Slope* table, uintptr_t policy) const {
-    if (any(ids_at(row) >= grouping_.segments)) return false;
+  bool map(int64_t row, const typename Scalar::Coefficients* table, uintptr_t policy) const {
+    if (any(ids_at(row) >= segments_.num_segments)) return false;
     const auto elements = load_each<T, kLanes>(bound_.elements, row);
-    rule_.map(gather<typename R::Slope>(table, row), elements.data())
+    reducer_.map(gather<typename R::Coefficients>(table, row), elements.data())
         .store(bound_.output + row, policy);
     return true;
   }
 
  private:
   Ids ids_at(int64_t row) const {
-    return Ids::load(reinterpret_cast<const uint32_t*>(grouping_.ids + row));
+    return Ids::load(reinterpret_cast<const uint32_t*>(segments_.ids + row));
   }
 
   template <int kBy, size_t... I>
@@ -99,13 +100,13 @@ class SingleColumn<RuleFor<Math<T, 1, kCareful>>> {
   template <class Record, class Field>
   Field& field_at(Record*, Field& first, int64_t row) const {
     return *reinterpret_cast<Field*>(reinterpret_cast<char*>(&first) +
-                                     grouping_.ids[row] * sizeof(Record));
+                                     segments_.ids[row] * sizeof(Record));
   }
   template <class Vector, class Record>
   Vector gather(const Record* table, int64_t row) const {
     if constexpr (kIsWord<Record>) {
       const Words words = Words::generate([&](int word) {
-        return bit_cast<uint64_t>(table[grouping_.ids[row + lane_of_word(word)]]);
+        return bit_cast<uint64_t>(table[segments_.ids[row + lane_of_word(word)]]);
       });
       return bit_cast<Vector>(split(words, std::make_index_sequence<kLanes>()));
     } else {
@@ -123,7 +124,7 @@ class SingleColumn<RuleFor<Math<T, 1, kCareful>>> {
       const Words words =
           joined(bit_cast<std::array<Ids, 2>>(vector), std::make_index_sequence<kLanes>());
       int32_t ids[kLanes];
-      unroll<kLanes>([&](auto word) { ids[word] = grouping_.ids[row + lane_of_word(word)]; });
+      unroll<kLanes>([&](auto word) { ids[word] = segments_.ids[row + lane_of_word(word)]; });
       unroll<kLanes>([&](auto word) { table[ids[word]] = bit_cast<Record>(words[word]); });
     } else {
       zip_fields(vector, *table, [&](auto& lanes, auto& first) {
@@ -132,9 +133,9 @@ class SingleColumn<RuleFor<Math<T, 1, kCareful>>> {
     }
   }
 
-  const R rule_;
-  const BoundRule<Scalar> bound_;
-  const Grouping grouping_;
+  const R reducer_;
+  const BoundReducer<Scalar> bound_;
+  const Segments segments_;
 };
 
 }  // namespace jaxops

@@ -16,66 +16,66 @@ struct Members {
 };
 
 // A stable counting sort of the rows, with the dropped ones after the last segment. One thread
-// sorts each problem: several would fight over the same cache lines.
+// sorts each example: several would fight over the same cache lines.
 class SortedRows {
  public:
-  SortedRows(Team& team, const Grouping& grouping)
-      : grouping_(grouping),
-        starts_(checked_product({grouping.batch, grouping.segments + 3})),
-        order_(grouping.all_rows()) {
-    team.run_ranges(grouping.batch, grouping.rows + grouping.segments,
+  SortedRows(Team& team, const Segments& segments)
+      : segments_(segments),
+        starts_(checked_product({segments.batch, segments.num_segments + 3})),
+        order_(segments.all_rows()) {
+    team.run_ranges(segments.batch, segments.rows + segments.num_segments,
                     [&](int64_t first, int64_t last) {
-                      for (int64_t problem = first; problem < last; ++problem) sort(problem);
+                      for (int64_t example = first; example < last; ++example) sort(example);
                     });
   }
 
   // `segment` may be the number of segments, for the dropped rows.
-  Members members(int64_t problem, int64_t segment) const {
-    const int64_t base = problem * grouping_.rows;
-    const uint32_t *order = order_.data() + base, *starts = starts_of(problem);
+  Members members(int64_t example, int64_t segment) const {
+    const int64_t base = example * segments_.rows;
+    const uint32_t *order = order_.data() + base, *starts = starts_of(example);
     return {order + starts[segment], order + starts[segment + 1],
-            order + starts[grouping_.segments], base};
+            order + starts[segments_.num_segments], base};
   }
 
-  // Calls `visit(problem, first, last)` on ranges of segments that are about equally much work.
+  // Calls `visit(example, first, last)` on ranges of segments that are about equally much work.
   void for_each_range(Team& team,
                       const std::function<void(int64_t, int64_t, int64_t)>& visit) const {
-    const int64_t work = grouping_.rows + grouping_.segments;
-    const int64_t shares = ceil_div(work * grouping_.width, kTaskElements);
+    const int64_t work = segments_.rows + segments_.num_segments;
+    const int64_t shares = ceil_div(work * segments_.width, kTaskElements);
     const int64_t share = ceil_div(work, shares);
     team.run_ranges(
-        grouping_.batch * shares, share * grouping_.width, [&](int64_t first, int64_t last) {
+        segments_.batch * shares, share * segments_.width, [&](int64_t first, int64_t last) {
           for (int64_t i = first; i < last; ++i) {
-            const int64_t problem = i / shares, done = i % shares * share;
-            visit(problem, segment_after(problem, done), segment_after(problem, done + share));
+            const int64_t example = i / shares, done = i % shares * share;
+            visit(example, segment_after(example, done), segment_after(example, done + share));
           }
         });
   }
 
   template <class T>
   void fill_dropped(Team& team, T* output, T value) const {
-    team.run_ranges(grouping_.batch, grouping_.rows, [&](int64_t first, int64_t last) {
-      for (int64_t problem = first; problem < last; ++problem) {
-        const Members dropped = members(problem, grouping_.segments);
+    team.run_ranges(segments_.batch, segments_.rows, [&](int64_t first, int64_t last) {
+      for (int64_t example = first; example < last; ++example) {
+        const Members dropped = members(example, segments_.num_segments);
         for (const uint32_t* i = dropped.begin; i < dropped.end; ++i) {
-          std::fill_n(output + (dropped.base + *i) * grouping_.width, grouping_.width, value);
+          std::fill_n(output + (dropped.base + *i) * segments_.width, segments_.width, value);
         }
       }
     });
   }
 
  private:
-  uint32_t* starts_of(int64_t problem) const {
-    return &starts_[problem * (grouping_.segments + 3)];
+  uint32_t* starts_of(int64_t example) const {
+    return &starts_[example * (segments_.num_segments + 3)];
   }
 
-  void sort(int64_t problem) {
-    const int64_t rows = grouping_.rows;
-    const uint32_t segments = grouping_.segments;
-    const int32_t* ids = grouping_.ids + problem * rows;
+  void sort(int64_t example) {
+    const int64_t rows = segments_.rows;
+    const uint32_t segments = segments_.num_segments;
+    const int32_t* ids = segments_.ids + example * rows;
     const auto bucket = [=](int64_t row) { return std::min<uint32_t>(ids[row], segments); };
     // Counted two places up and advanced one place up, each start ends in its own place.
-    uint32_t *starts = starts_of(problem), *order = order_.data() + problem * rows;
+    uint32_t *starts = starts_of(example), *order = order_.data() + example * rows;
     std::fill_n(starts, segments + int64_t{3}, 0);
     for (int64_t row = 0; row < rows; ++row) ++starts[bucket(row) + 2];
     std::partial_sum(starts, starts + segments + 3, starts);
@@ -83,13 +83,13 @@ class SortedRows {
   }
 
   // The first segment with at least `work` rows and segments before it.
-  int64_t segment_after(int64_t problem, int64_t work) const {
-    const uint32_t* starts = starts_of(problem);
+  int64_t segment_after(int64_t example, int64_t work) const {
+    const uint32_t* starts = starts_of(example);
     const auto is_before = [=](const uint32_t& start) { return start + (&start - starts) < work; };
-    return std::partition_point(starts, starts + grouping_.segments, is_before) - starts;
+    return std::partition_point(starts, starts + segments_.num_segments, is_before) - starts;
   }
 
-  const Grouping grouping_;
+  const Segments segments_;
   Scratch<uint32_t> starts_, order_;
 };
 

@@ -1,7 +1,7 @@
 // The two number types that kernels accumulate in.
 //
 // A kernel runs in doubles first. If the processor's status flags then show that a value left
-// their range, it runs again in Wide numbers, which have an exponent of their own.
+// their range, it runs again in Extended numbers, which have an exponent of their own.
 #pragma once
 
 #include "simd/elementary.h"
@@ -14,16 +14,16 @@ using Doubles = Lanes<double, N>;
 
 // mantissa * 2^exponent. A zero factor can erase a NaN in the mantissa, but none in the exponent.
 template <int N>
-struct Wide {
+struct Extended {
   using D = Doubles<N>;
   static constexpr double kZeroExponent = -1e18;  // below any other, so that sums align right
 
   D mantissa, exponent;
   auto fields() { return std::tie(mantissa, exponent); }
 
-  Wide() = default;
-  Wide(double value) : Wide(D(value)) {}
-  Wide(const D& value, const D& shift = 0) {
+  Extended() = default;
+  Extended(double value) : Extended(D(value)) {}
+  Extended(const D& value, const D& shift = 0) {
     constexpr uint64_t kField = uint64_t{0x7ff} << kMantissaBits<double>;
     const auto bits = bits_of(value), field = bits & kField;
     const auto is_zero = value == 0;
@@ -42,24 +42,24 @@ struct Wide {
     return mantissa * power_of_two(first) * power_of_two(exponent - first) + exponent * 0;
   }
 
-  friend Wide operator*(const Wide& a, const Wide& b) {
+  friend Extended operator*(const Extended& a, const Extended& b) {
     return {a.mantissa * b.mantissa, a.exponent + b.exponent};
   }
-  friend Wide operator/(const Wide& a, const Wide& b) {
+  friend Extended operator/(const Extended& a, const Extended& b) {
     return {a.mantissa / b.mantissa, a.exponent - b.exponent};
   }
-  friend Wide operator+(const Wide& a, const Wide& b) {
+  friend Extended operator+(const Extended& a, const Extended& b) {
     const D gap = a.exponent - b.exponent;
     const auto a_leads = gap > 0;
     const D trailing = select(a_leads, b.mantissa, a.mantissa) * power_of_two(negative_abs(gap));
     return {select(a_leads, a.mantissa, b.mantissa) + trailing,
             max(a.exponent, b.exponent) + gap * 0};
   }
-  friend Wide operator-(const Wide& a, Wide b) {
+  friend Extended operator-(const Extended& a, Extended b) {
     b.mantissa = 0 - b.mantissa;
     return a + b;
   }
-  friend Wide sqrt(const Wide& a) {
+  friend Extended sqrt(const Extended& a) {
     const D half = (a.exponent * 0.5 + kRounder<double>)-kRounder<double>;
     return {sqrt(a.mantissa * power_of_two(a.exponent - 2 * half)), half};
   }
@@ -71,13 +71,13 @@ JAXOPS_INLINE Doubles<N> inverse_or_zero(const Doubles<N>& a) {
   return zero_unless(a != 0, 1 / select(a == 0, 1, a));
 }
 template <int N>
-JAXOPS_INLINE Wide<N> inverse_or_zero(const Wide<N>& a) {
+JAXOPS_INLINE Extended<N> inverse_or_zero(const Extended<N>& a) {
   return {inverse_or_zero(a.mantissa), 0 - a.exponent};
 }
 
 // a * b, where a zero `a` erases any `b`, and a zero `b` erases an infinite `a`.
 template <int N>
-JAXOPS_INLINE Wide<N> erasing_product(const Wide<N>& a, const Wide<N>& b) {
+JAXOPS_INLINE Extended<N> erasing_product(const Extended<N>& a, const Extended<N>& b) {
   const auto erased = (a.mantissa == 0) | ((b.mantissa == 0) & ~is_nan(a.mantissa));
   return {zero_unless(~erased, a.mantissa * b.mantissa), a.exponent + b.exponent};
 }
@@ -93,7 +93,7 @@ JAXOPS_INLINE Doubles<N> product_or_zero(const Doubles<N>& a, const Doubles<N>& 
   return zero_unless((a != 0) & (b != 0), a * b);
 }
 template <int N>
-JAXOPS_INLINE Wide<N> product_or_zero(const Wide<N>& a, const Wide<N>& b) {
+JAXOPS_INLINE Extended<N> product_or_zero(const Extended<N>& a, const Extended<N>& b) {
   return {product_or_zero(a.mantissa, b.mantissa), a.exponent + b.exponent};
 }
 
@@ -106,7 +106,7 @@ struct Math {
   static constexpr bool kIsDouble = std::is_same_v<T, double>;
   using X = Lanes<T, N>;
   using Count = Lanes<Bits<T>, N>;
-  using Number = std::conditional_t<kCareful, Wide<N>, Doubles<N>>;
+  using Number = std::conditional_t<kCareful, Extended<N>, Doubles<N>>;
   using OneLane = Math<T, 1, kCareful>;
 
   static Number up(const X& x) { return convert<double>(x); }
