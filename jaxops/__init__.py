@@ -1,15 +1,15 @@
 """JAX ops with explicit backward ("bp") ops: right at the edges, and fast on CPUs."""
 
-from jaxops._core.kernels import has_native_kernels
+from jaxops._core.cpu_library import has_native_kernels
 from jaxops._ops.clip.api import (
     clip_by_avg_norm,
     clip_by_avg_norm_bp,
+    clip_by_global_norm,
     clip_by_norm,
     clip_by_norm_bp,
+    global_norm,
 )
-from jaxops._ops.clip.trees import clip_by_global_norm, global_norm
-from jaxops._ops.dot.api import reduce_dot, reduce_dot_bp
-from jaxops._ops.dot.dense import xw_plus_b, xw_plus_b_bp
+from jaxops._ops.dot.api import reduce_dot, reduce_dot_bp, xw_plus_b, xw_plus_b_bp
 from jaxops._ops.graph.api import gather_segment_reduce, gather_segment_reduce_bp
 from jaxops._ops.recurrence.api import linear_recurrence, linear_recurrence_bp
 from jaxops._ops.reduce.api import (
@@ -53,6 +53,10 @@ from jaxops._ops.scan.api import (
     segment_cumsum_bp,
 )
 from jaxops._ops.segment.api import (
+    segment_argmax,
+    segment_argmin,
+    segment_log_softmax,
+    segment_log_softmax_bp,
     segment_logsumexp,
     segment_logsumexp_bp,
     segment_max,
@@ -63,6 +67,8 @@ from jaxops._ops.segment.api import (
     segment_min_bp,
     segment_prod,
     segment_prod_bp,
+    segment_softmax,
+    segment_softmax_bp,
     segment_stdev,
     segment_stdev_bp,
     segment_sum,
@@ -81,13 +87,6 @@ from jaxops._ops.segment.api import (
     unsorted_segment_sqrt_n_bp,
     unsorted_segment_sum,
     unsorted_segment_sum_bp,
-)
-from jaxops._ops.segment.argmax import segment_argmax, segment_argmin
-from jaxops._ops.segment.softmax import (
-    segment_log_softmax,
-    segment_log_softmax_bp,
-    segment_softmax,
-    segment_softmax_bp,
 )
 
 __all__ = [

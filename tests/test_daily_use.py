@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._ops.scan.contract import ScanOptions
+from jaxops._ops.scan.monoids import Product
 from tests.helpers import assert_close, run_python, split, squash, value_and_vjp
-from tests.records import ALIASES, RECORDS, WITH_BP, each
+from tests.records import RECORDS, WITH_BP, each
 from tests.subjects import each_subject
 
 
@@ -34,20 +36,9 @@ def test_a_bp_op_has_the_signature_of_its_op_with_grad(record):
     assert {*record.samples[0].arrays, "implementation"} <= forward.keys()
 
 
-@each(RECORDS, quick=None)
-def test_is_a_custom_vjp(record):
-    assert isinstance(record.op, jax.custom_vjp)
-
-
-@pytest.mark.parametrize("name", ALIASES)
-def test_an_unsorted_name_is_the_same_op(name):
-    alias, op = getattr(jaxops, name), getattr(jaxops, name.removeprefix("unsorted_"))
-    assert type(alias) is type(op)
-    assert alias.rules is op.rules
-
-
 def test_the_custom_vjp_holds_the_real_rules():
-    static = jaxops._ops.scan.api.ScanOptions((0,), False, False), None
+    assert all(isinstance(record.op, jax.custom_vjp) for record in RECORDS)
+    static = ScanOptions(Product(), (0,), False, False), None
     stock = jax.custom_vjp(jaxops.cumprod.fun, nondiff_argnums=(0,))
     stock.defvjp(jaxops.cumprod.fwd, jaxops.cumprod.bwd)
     gradient = jax.grad(lambda x: stock(static, x, None).sum())(jnp.array([2.0, 0.0, 4.0]))

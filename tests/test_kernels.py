@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core import kernels
+from jaxops._core import cpu_library
 from tests.helpers import assert_close, random_like, run_python, split, value_and_vjp
 from tests.records import BY_NAME, WITH_KERNELS, Sample, each
 
@@ -96,9 +96,9 @@ def test_large_shapes_against_plain_jax_in_float64(record, x64):
         grad = random_like(
             jax.eval_shape(lambda a, s=sample: record.op(**a, **s.options), sample.arrays)
         )
-        wide = sample.astype("float64")
-        expected = value_and_vjp(record.plain, wide, grad.astype(float))(*split(wide))
-        for typed, tolerance in [(sample, 1e-5), (wide, 1e-9)]:
+        double = sample.astype("float64")
+        expected = value_and_vjp(record.plain, double, grad.astype(float))(*split(double))
+        for typed, tolerance in [(sample, 1e-5), (double, 1e-9)]:
             cotangent = grad.astype(next(iter(typed.floats.values())).dtype)
             run = value_and_vjp(record.op, typed, cotangent, implementation="native")
             assert_close(run(*split(typed)), expected, tolerance)
@@ -180,12 +180,12 @@ def test_each_other_instruction_set(request):
         pytest.skip("this run has one chosen for it")
     chosen = "large_shapes or careful_pass or exp_and_log or bypass or wild_ids"
     scope = (
-        ["--depth", "wide", "-k", chosen]
+        ["--depth", "full", "-k", chosen]
         if request.config.getoption("--depth") == "full"
         else ["-k", "careful_pass or wild_ids or (large_shapes and cumprod)"]
     )
     code = "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
-    for name in kernels.instruction_sets()[:-1]:
+    for name in cpu_library.instruction_sets()[:-1]:
         assert " passed" in run_python(code, __file__, *scope, JAXOPS_INSTRUCTION_SET=name)
 
 
@@ -212,21 +212,6 @@ def test_wild_ids_touch_nothing(width):
         assert_close(getattr(jaxops, f"{name}_bp")(data, wild, grad, 5000), last_only)
     assert_close(jaxops.segment_softmax(data, wild, 5000), last_only)
     assert jaxops.gather_segment_reduce(data, wild, wild[::-1], 5000).sum() == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "inputs", "shapes", "cause"),
-    [
-        ("cumprod", [np.ones((1, 4, 1), "f")], [(1, 9, 1)], "wrong size"),
-        ("cumprod", [np.ones(4, "f")], [(4,)], "too few axes"),
-        ("cumprod", [np.ones((1, 4, 1), "i")], [(1, 4, 1)], "wrong dtype"),
-        ("segment_sum", [np.ones((4, 1), "f"), np.zeros(9, "i")], [(1, 1)], "wrong size"),
-    ],
-)
-def test_a_malformed_call_is_an_error(name, inputs, shapes, cause):
-    assert jaxops.has_native_kernels()
-    with pytest.raises(Exception, match=f"jaxops_{name}: .*{cause}"):
-        jax.block_until_ready(kernels.run_kernel(name, inputs, shapes, 1, 0))
 
 
 @pytest.mark.parametrize("reduction", ["sum", "max"])

@@ -15,32 +15,14 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
+from jaxops._core.dtypes import is_float, promoted_dtype
+
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 Axis = int | np.integer | Sequence[int] | np.ndarray | Array | None
 Operand = Array | np.ndarray  # host data stays on the host until the compiled call takes it
 
-_FLOATS = tuple(map(jnp.dtype, ["float32", "float64", "bfloat16", "float16"]))
 _INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (4, 8, 1, 2))
 _ID_LIMIT = 2**31
-
-
-def is_float(array: Any) -> bool:
-    return array.dtype in _FLOATS
-
-
-def is_half(array: Any) -> bool:
-    return array.dtype in _FLOATS[2:]
-
-
-def compute_dtype(dtype: DTypeLike) -> np.dtype:
-    """The dtype to compute in: float32 for the half types."""
-    return jnp.dtype("float32" if dtype in _FLOATS[2:] else dtype)
-
-
-def promoted_dtype(*arrays: Any) -> np.dtype:
-    """The dtype of a result from `arrays`, even under strict promotion."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*(jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays))
 
 
 def cast(array: Operand, dtype: DTypeLike) -> Operand:
@@ -79,7 +61,7 @@ class Arguments:
             raise type(error)(f"{self.op}: {name} must be array-like: {error}") from error
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
-    def _data(self, name: str, value: Any) -> Operand:
+    def _checked_array(self, name: str, value: Any) -> Operand:
         array = self.array(name, value)
         if self.refuses_integers and not is_float(array):
             raise TypeError(
@@ -90,12 +72,12 @@ class Arguments:
 
     def floats(self, name: str, value: Any) -> Operand:
         """Data in which integers become the default float."""
-        array = self._data(name, value)
+        array = self._checked_array(name, value)
         return cast(array, array.dtype if is_float(array) else float)
 
     def numbers(self, name: str, value: Any) -> Operand:
         """Data in which integers stay integers, and booleans become the default integer."""
-        array = self._data(name, value)
+        array = self._checked_array(name, value)
         narrowed = cast(array, int if array.dtype == bool else array.dtype)
         if (
             isinstance(array, np.ndarray)
@@ -110,10 +92,13 @@ class Arguments:
                 )
         return narrowed
 
+    def data(self, name: str, value: Any, keeps_integers: bool) -> Operand:
+        return self.numbers(name, value) if keeps_integers else self.floats(name, value)
+
     def floats_together(self, **values: Any) -> list[Operand]:
         """Arrays for one formula. Lists, scalars and integers take the others' float type."""
         arrays = [
-            self.array(name, value) if isinstance(value, int) else self._data(name, value)
+            self.array(name, value) if isinstance(value, int) else self._checked_array(name, value)
             for name, value in values.items()
         ]
         typed = [
@@ -167,6 +152,9 @@ class Arguments:
         if count < 0:
             raise ValueError(f"{self.op}: {name} must be 0 or more, got {count}")
         return count
+
+    def counts(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.count(name, value) for name, value in values.items()}
 
     def flag(self, name: str, value: Any) -> bool:
         self._require_static(name, value)

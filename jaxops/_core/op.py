@@ -3,19 +3,19 @@
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar, cast
 
 import jax
-from jax import Array, lax
+from jax import lax
 
-from jaxops._core import kernels
-from jaxops._core.arguments import Arguments, Operand, is_float
-from jaxops._core.binding import Binding, Gradients, Results
-from jaxops._core.sharding import Spec, vary_alike
+from jaxops._core.arguments import Arguments, Operand
+from jaxops._core.backends import Definition, Options
+from jaxops._core.binding import Binding
+from jaxops._core.primitives import native_refusal
+from jaxops._core.sharding import vary_alike
 
 Implementation = Literal["xla", "native"] | None
-Options = TypeVar("Options")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _IMPLEMENTATION_DOC = """\
@@ -31,56 +31,13 @@ class Request(NamedTuple, Generic[Options]):
 
 
 class Op(jax.custom_vjp, Generic[Options]):
-    """An op and its derivative rules.
+    """The public face of an op.
 
-    A subclass is a family of ops with one signature. It defines `__call__` and `bp`, which check
-    their arguments and hand a `Request` to `run` and `run_bp`, and the rules below. Each rule
-    takes the request's operands last.
+    A subclass serves the ops that share a signature. It names their `definition`, and defines
+    `__call__` and `bp`, which check their arguments and hand a `Request` to `run` and `run_bp`.
     """
 
-    # Set where XLA and `jax.checkpoint` should see the portable code itself, as with a matmul.
-    transparent = False
-    # Set where the backward rules need only the type of the first operand, as with a sum. They are
-    # then given zeros for it, and the data need not be held until the backward pass.
-    forgets_data = False
-    # (options, tangents, *operands) -> the output's tangent. Forward mode transposes `backward`
-    # unless this is defined, so only a `backward` that is not linear in form needs it.
-    tangent: Callable[..., Any] | None = None
-
-    def forward(self, options: Options, *operands: Any) -> Results:
-        """The portable forward rule: the output, then what it saves for the backward rules.
-
-        Saved arrays count as constants under differentiation. `backward` may use those that are
-        (a count) or that cancel (a shift, a scale), and must recompute the others. Either
-        backward rule may be given what either forward rule saved.
-        """
-        raise NotImplementedError
-
-    def backward(
-        self, options: Options, grad: Any, saved: Sequence[Array], *operands: Any
-    ) -> Gradients:
-        """The portable backward rule: one gradient for each operand, None for those without."""
-        raise NotImplementedError
-
-    def has_kernel(self, options: Options, *operands: Any) -> bool:
-        """Whether `native_forward` and `native_backward` serve these floating-point operands."""
-        return False
-
-    def prefers_kernel(self, options: Options, *operands: Any) -> bool:
-        """Whether the kernel is the faster path, so that `implementation=None` takes it."""
-        return True
-
-    def native_forward(self, options: Options, *operands: Any) -> Results:
-        raise NotImplementedError
-
-    def native_backward(
-        self, options: Options, grad: Any, saved: Sequence[Array], *operands: Any
-    ) -> Gradients:
-        raise NotImplementedError
-
-    def output_spec(self, options: Options, *specs: Any) -> Spec | list[Spec]:
-        """How the output is sharded on an Explicit mesh, given how the operands are."""
-        return specs[0]
+    definition: Definition[Options]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Under jax_custom_vjp3, custom_vjp.__new__ would return another class.
@@ -90,20 +47,23 @@ class Op(jax.custom_vjp, Generic[Options]):
         def fun(static: tuple[Options, Implementation], *operands: Any) -> Any:
             return fwd(static, *operands)[0]
 
+        def bind(static: tuple[Options, Implementation], operands: Any) -> Binding:
+            return Binding(name, self.definition, *static, operands)
+
         def fwd(static: tuple[Options, Implementation], *operands: Any) -> Any:
             operands = _typed_alike(operands)
-            output, *saved = Binding(self, *static, operands).forward(operands)
-            return output, (operands, saved)
+            output, residuals = bind(static, operands).forward(operands)
+            return output, (operands, residuals)
 
-        def bwd(static: tuple[Options, Implementation], residuals: Any, grad: Any) -> Any:
-            operands, saved = residuals
-            return Binding(self, *static, operands).backward(operands, saved, grad)
+        def bwd(static: tuple[Options, Implementation], saved: Any, grad: Any) -> Any:
+            operands, residuals = saved
+            return bind(static, operands).backward(operands, residuals, grad)
 
         def bp(static: tuple[Options, Implementation], grad: Any, *operands: Any) -> Any:
             grad, *alike = _typed_alike((grad, *operands))
-            output, residuals = fwd(static, *alike)
+            output, saved = fwd(static, *alike)
             Arguments(f"{name}_bp").require_shape("grad", grad, output.shape, "the output")
-            return bwd(static, residuals, grad.astype(output.dtype))
+            return bwd(static, saved, grad.astype(output.dtype))
 
         fun.__name__, bp.__name__ = name, f"{name}_bp"
         super().__init__(fun, nondiff_argnums=(0,))
@@ -134,9 +94,6 @@ class Op(jax.custom_vjp, Generic[Options]):
     def arguments(self, bp: bool = False) -> Arguments:
         return Arguments(f"{self.name}_bp", refuses_integers=True) if bp else Arguments(self.name)
 
-    def kernel_applies(self, options: Options, operands: Sequence[Any]) -> bool:
-        return is_float(jax.tree.leaves(operands)[0]) and self.has_kernel(options, *operands)
-
     def _check_implementation(
         self, name: str, request: Request[Options], implementation: Implementation
     ) -> None:
@@ -147,14 +104,13 @@ class Op(jax.custom_vjp, Generic[Options]):
             )
         if implementation != "native":
             return
-        if not self.kernel_applies(*request):
+        kernels = self.definition.kernels_for(*request, implementation)
+        if not kernels:
             dtype = jax.tree.leaves(request.operands)[0].dtype
-            cause = f"has no kernel for this op on {dtype} with these options"
-        elif not kernels.has_native_kernels():
-            cause = f"needs the kernels, which did not load: {kernels.load_failure()}"
-        else:
-            return
-        raise NotImplementedError(f"{name}: implementation='native' {cause}; use None or 'xla'")
+            raise native_refusal(name, f"has no kernel for this op on {dtype} with these options")
+        failures = [kernel.load_failure() for kernel in kernels.values()]
+        if all(failures):
+            raise native_refusal(name, f"needs the kernels, which did not load: {failures[0]}")
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         # A descriptor is a routine to `help()`, which then shows the signature.

@@ -2,13 +2,14 @@
 
 `apply` is a function with a rule of its own for derivatives. `apply_linear` is a linear map
 that knows its transpose. Both stay opaque until lowering, when the platform is known and either
-the native kernel or the portable path takes their place.
+that platform's kernel or the portable path takes their place.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +17,17 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._core import kernels
-
 Function = Callable[..., Sequence[Array]]
 # (arguments, results, tangents) -> the results' tangents. None stands for a zero.
 Derivative = Callable[[list[Array], list[Array], list[Array | None]], list[Array | None]]
 BatchAxes = Sequence[int | None]
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+class KernelPath(NamedTuple):
+    function: Function
+    load_failure: Callable[[], str | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,10 +38,10 @@ class Paths:
     # Gives results of the right types, and is far quicker to trace than `portable` may be.
     outline: Function
     portable: Function
-    native: Function | None = None
-    native_required: bool = False
+    kernels: Mapping[str, KernelPath]  # by platform
+    kernel_required: bool
     # Whether JAX's own transforms may take `portable` apart.
-    transparent: bool = False
+    transparent: bool
 
     def __repr__(self) -> str:
         return self.name
@@ -46,7 +52,7 @@ class Paths:
             self,
             outline=over(self.outline),
             portable=over(self.portable),
-            native=self.native and over(self.native),
+            kernels={p: k._replace(function=over(k.function)) for p, k in self.kernels.items()},
         )
 
 
@@ -80,24 +86,47 @@ def _is_on_one_device(module: mlir.ModuleContext) -> bool:
     return context.num_devices == 1
 
 
-def _choose_path(paths: Paths, module: mlir.ModuleContext, on_cpu: bool) -> Function:
-    if paths.native is None:
+@functools.cache
+def _warn_once(platform: str, failure: str) -> None:
+    warnings.warn(
+        f"jaxops runs its slower portable path, as its {platform.upper()} kernels did not load: "
+        f"{failure}. Reinstall it with a C++ compiler present; to work inside a checkout, "
+        f"install with `pip install -e .`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def native_refusal(name: str, cause: str) -> NotImplementedError:
+    return NotImplementedError(f"{name}: implementation='native' {cause}; use None or 'xla'")
+
+
+def _choose_path(paths: Paths, module: mlir.ModuleContext, platform: str | None) -> Function:
+    if not paths.kernels:
         return paths.portable
+    kernel = paths.kernels.get(platform) if platform else None
     exporting = module.lowering_parameters.for_export
-    if paths.native_required:
-        if exporting or not on_cpu:
-            cause = "cannot be exported" if exporting else "runs only on a CPU"
-            raise NotImplementedError(
-                f"{paths.name}: implementation='native' {cause}; use None or 'xla'"
-            )
-        return paths.native
-    if on_cpu and not exporting and _is_on_one_device(module) and kernels.loaded_or_warn():
-        return paths.native
-    return paths.portable
+    if paths.kernel_required:
+        if exporting:
+            raise native_refusal(paths.name, "cannot be exported")
+        if kernel is None:
+            platforms = " or ".join(map(str.upper, paths.kernels))
+            raise native_refusal(paths.name, f"runs only on a {platforms}")
+        if failure := kernel.load_failure():
+            raise native_refusal(paths.name, f"needs the kernels, which did not load: {failure}")
+        return kernel.function
+    if kernel is None or exporting or not _is_on_one_device(module):
+        return paths.portable
+    if failure := kernel.load_failure():
+        _warn_once(platform, failure)
+        return paths.portable
+    return kernel.function
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, on_cpu: bool, paths: Paths, **_: Any) -> Any:
-    function = _choose_path(paths, ctx.module_context, on_cpu)
+def _lower(
+    ctx: mlir.LoweringRuleContext, *args: Any, platform: str | None, paths: Paths, **_: Any
+) -> Any:
+    function = _choose_path(paths, ctx.module_context, platform)
     return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
 
 
@@ -119,8 +148,8 @@ def _define(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_evaluate, primitive))
     primitive.def_abstract_eval(_result_types)
-    mlir.register_lowering(primitive, functools.partial(_lower, on_cpu=False))
-    mlir.register_lowering(primitive, functools.partial(_lower, on_cpu=True), platform="cpu")
+    for platform in (None, *_PLATFORMS):  # None is any other
+        mlir.register_lowering(primitive, functools.partial(_lower, platform=platform), platform)
     return primitive
 
 

@@ -7,7 +7,7 @@ from importlib import metadata
 
 import jax
 
-from jaxops._core import kernels
+from jaxops._core import cpu_library
 from jaxops._core.op import Implementation
 from jaxops._demo import digits, model
 
@@ -34,7 +34,7 @@ def main() -> None:
     versions = (f"{name} {metadata.version(name)}" for name in ("jaxops", "jax", "jaxlib", "numpy"))
     print(", ".join(versions) + f", Python {platform.python_version()}")
     print(f"Device: {jax.devices()[0].device_kind}")
-    failure = kernels.load_failure()
+    failure = cpu_library.load_failure()
     print(f"Native kernels: {f'not loaded ({failure})' if failure else 'loaded'}")
 
     training, held_out = digits.load()

@@ -11,8 +11,7 @@ from jax import Array
 from jaxops._core.op import Implementation
 from jaxops._demo.digits import Digits
 from jaxops._ops.clip.api import clip_by_norm
-from jaxops._ops.dot.api import reduce_dot
-from jaxops._ops.dot.dense import xw_plus_b
+from jaxops._ops.dot.api import reduce_dot, xw_plus_b
 from jaxops._ops.scan.api import cumprod
 from jaxops._ops.segment.api import unsorted_segment_max
 

@@ -1,4 +1,4 @@
-"""The two number types that portable products run in: plain floats, and wide ones."""
+"""The two number types that portable products run in: plain floats, and extended ones."""
 
 from typing import Any, NamedTuple
 

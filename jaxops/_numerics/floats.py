@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._core.arguments import compute_dtype
+from jaxops._core.dtypes import compute_dtype
 
 HEADROOM = 2.0**32  # dividing by this leaves room to add more terms than any array has
 

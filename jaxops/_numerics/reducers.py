@@ -1,17 +1,19 @@
 """The portable rules of the reductions, each written once for slices and for segments.
 
-Arrays arrive in float32 or wider. A gradient rule, which may be differentiated again, is given
+Arrays arrive in float32 or wider. A backward rule, which may be differentiated again, is given
 zeros for the dropped elements.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxops._core.ruled import Rules
+from jaxops._core.backends import ArrayType, Residuals
+from jaxops._core.dtypes import compute_dtype
 from jaxops._numerics.floats import (
     HEADROOM,
     gap_below,
@@ -26,27 +28,47 @@ from jaxops._numerics.rescue import quick_or_careful
 
 
 @dataclasses.dataclass(frozen=True)
-class Reducer(Rules):
-    """`measure` gives `n_results` arrays of the groups' shape: the result, then what `gradient`
-    needs. The kernel of the same name in `csrc/reducers.h` gives the same ones.
-    """
+class Reducer:
+    """The arithmetic of one reduction, and what it says of itself. Fields are its options."""
 
-    kernel: ClassVar[str | None] = None
-    n_results: ClassVar[int] = 1
+    name: ClassVar[str]  # kernels are named after it
+    # What `backward` needs of the results of `forward`, each in the groups' shape. The reducer of
+    # the same name in `csrc/rules` has the same ones.
+    residuals: ClassVar[tuple[str, ...]] = ()
+    keeps_integers: ClassVar[bool] = False
+    is_linear: ClassVar[bool] = False
+    # Whether the value is one of the elements, so that an empty segment needs `default_fill`.
+    is_extreme: ClassVar[bool] = False
+    # Whether the portable rules are simple enough for XLA to fuse a cast into them at full speed.
+    fuses_well: ClassVar[bool] = True
     # A value that changes nothing when it joins a group, if there is one.
     neutral: ClassVar[float | None] = None
+    # (groups, x, x's tangent) -> the value's tangent, where `backward` is not linear in form.
+    tangent: ClassVar[Callable[..., Array] | None] = None
 
-    ddof: int = 0
-
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
+        """The "value" of each group, and the residuals."""
         raise NotImplementedError
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         raise NotImplementedError
 
-    def saved(self, results: Sequence[Array]) -> Sequence[Array]:
-        """No gradient needs the result alone, and saving it would keep the forward pass alive."""
-        return results if self.n_results > 1 else ()
+    def contributes(self, groups: Groups, x: Array, residuals: Residuals) -> Array | bool:
+        """Where an element may have a gradient other than zero."""
+        return True
+
+    def default_fill(self, dtype: np.dtype) -> np.ndarray:
+        raise NotImplementedError
+
+    def residual_types(self, value: ArrayType) -> dict[str, ArrayType]:
+        return dict.fromkeys(self.residuals, ArrayType(value.shape, compute_dtype(value.dtype)))
+
+    def kernel_result_types(self, value: ArrayType) -> dict[str, ArrayType]:
+        return {"value": value, **self.residual_types(value)}
+
+
+def _finite_limits(dtype: np.dtype) -> Any:
+    return np.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
 
 
 def _divided_sum(groups: Groups, x: Array, divisor: Array | float) -> Array:
@@ -60,51 +82,52 @@ def _divided_sum(groups: Groups, x: Array, divisor: Array | float) -> Array:
 
 
 class Sum(Reducer):
-    kernel = "sum"
+    name = "sum"
     keeps_integers = is_linear = True
 
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         is_integer = jnp.issubdtype(x.dtype, jnp.integer)
-        return [groups.sum(x) if is_integer else _divided_sum(groups, x, 1)]
+        return {"value": groups.sum(x) if is_integer else _divided_sum(groups, x, 1)}
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         return groups.spread(grad)
 
 
 class Mean(Reducer):
-    kernel = "mean"
-    n_results = 2
+    name = "mean"
+    residuals = ("divisor",)
     is_linear = True
 
     def divisor(self, size: Array) -> Array:
         return size
 
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         size = groups.size(x.dtype)
         divisor = self.divisor(jnp.maximum(size, 1))
         mean = jnp.where(size == 0, groups.undefined, _divided_sum(groups, x, divisor))
-        return mean, jnp.broadcast_to(divisor, mean.shape)
+        return {"value": mean, "divisor": jnp.broadcast_to(divisor, mean.shape)}
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
-        return groups.spread(grad / results[1])
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
+        return groups.spread(grad / residuals["divisor"])
 
 
 class SqrtN(Mean):
-    kernel = "sqrt_n"
+    name = "sqrt_n"
 
     def divisor(self, size: Array) -> Array:
         return jnp.sqrt(size)
 
 
 class Product(Reducer):
-    kernel = "prod"
+    name = "prod"
     keeps_integers = True
+    fuses_well = False
     neutral = 1
 
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
-        return [groups.product(x)]
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
+        return {"value": groups.product(x)}
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         return groups.product_of_others(x, groups.spread(grad))
 
     def tangent(self, groups: Groups, x: Array, moved: Array) -> Array:
@@ -112,139 +135,153 @@ class Product(Reducer):
 
 
 class Max(Reducer):
-    """The results are the extreme, and how many elements tie for it."""
-
-    kernel = "max"
-    n_results = 2
-    keeps_integers = True
+    name = "max"
+    residuals = ("value", "ties")
+    keeps_integers = is_extreme = True
 
     def extreme(self, groups: Groups, x: Array) -> Array:
         return groups.max(x)
 
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
+    def default_fill(self, dtype: np.dtype) -> np.ndarray:
+        return np.array(_finite_limits(dtype).min, dtype)
+
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         extreme = groups.with_nans(self.extreme(groups, x), x)
         dtype = jnp.float32 if jnp.issubdtype(x.dtype, jnp.integer) else x.dtype
-        return extreme, groups.count(x == groups.spread(extreme), dtype)
+        return {"value": extreme, "ties": groups.count(x == groups.spread(extreme), dtype)}
 
-    def is_extreme_element(self, groups: Groups, x: Array, results: Sequence[Array]) -> Array:
-        """Where the gradient is not zero. In a group that holds NaN, it is NaN throughout."""
-        extreme = groups.spread(results[0])
+    def contributes(self, groups: Groups, x: Array, residuals: Residuals) -> Array:
+        """In a group that holds NaN, the gradient is NaN throughout."""
+        extreme = groups.spread(residuals["value"])
         return (x == extreme) | jnp.isnan(extreme)
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
-        extreme, ties = results
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
+        extreme, ties = residuals["value"], residuals["ties"]
         share = grad / jnp.where(jnp.isnan(extreme), extreme, jnp.maximum(ties, 1))
-        return jnp.where(self.is_extreme_element(groups, x, results), groups.spread(share), 0)
+        return jnp.where(self.contributes(groups, x, residuals), groups.spread(share), 0)
 
 
 class Min(Max):
-    kernel = "min"
+    name = "min"
 
     def extreme(self, groups: Groups, x: Array) -> Array:
         return groups.min(x)
 
+    def default_fill(self, dtype: np.dtype) -> np.ndarray:
+        return np.array(_finite_limits(dtype).max, dtype)
+
 
 class NormMax(Max):
-    kernel = "norm_max"
+    name = "norm_max"
     keeps_integers = False
     neutral = 0  # it ties only with a norm of zero, whose gradient is zero
 
     def extreme(self, groups: Groups, x: Array) -> Array:
         return jnp.maximum(groups.max(x), 0)
 
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
-        return super().measure(groups, jnp.abs(x))
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
+        return super().forward(groups, jnp.abs(x))
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
-        return jnp.sign(x) * super().gradient(groups, jnp.abs(x), grad, results)
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
+        return jnp.sign(x) * super().backward(groups, jnp.abs(x), grad, residuals)
 
 
 class Norm1(Reducer):
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
-        return [groups.sum(jnp.abs(x))]
+    name = "norm1"
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
+        return {"value": groups.sum(jnp.abs(x))}
+
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         return jnp.sign(x) * groups.spread(grad)
 
 
 class Norm2(Reducer):
-    """The results are the norm, a power of two near it, and the norm divided by that."""
+    """`scale` is a power of two near the norm, and `root` the norm divided by that."""
 
-    kernel = "norm2"
-    n_results = 3
+    name = "norm2"
+    residuals = ("scale", "root")
     neutral = 0
 
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         scale, root = scaled_norm([(groups, x)])
-        return scale * root, scale, root
+        return {"value": scale * root, "scale": scale, "root": root}
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
-        (scaled,), root = directions([(groups, x)], *results[1:])
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
+        (scaled,), root = directions([(groups, x)], residuals["scale"], residuals["root"])
         return scaled * groups.spread(reciprocal_or_zero(root)) * groups.spread(grad)
 
 
 class SquaredNorm(Reducer):
-    kernel = "sqnorm"
+    name = "sqnorm"
     neutral = 0
 
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         quick = groups.sum(x * x)
         is_sound = ~(quick < jnp.finfo(x.dtype).tiny * HEADROOM**2)
 
         def rescaled() -> Array:  # squares that underflow one by one may add up to a number
             return groups.sum(jnp.square(x * opaque(HEADROOM, x))) / HEADROOM**2
 
-        return [quick_or_careful(is_sound, quick, rescaled, x.size - quick.size)]
+        return {"value": quick_or_careful(is_sound, quick, rescaled, x.size - quick.size)}
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         return x * groups.spread(grad) * 2
 
 
 class LogSumExp(Reducer):
-    """The results are the value, the peak, and the sum of `exp(x - peak)` less one."""
+    """`rest` is the sum of `exp(x - peak)`, less one."""
 
-    kernel = "logsumexp"
-    n_results = 3
+    name = "logsumexp"
+    residuals = ("peak", "rest")
     neutral = -float("inf")
 
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         peak = groups.max(x)
         gaps = gap_below(x, groups.spread(peak))
         # Without the 1 of the peak in the sum, log1p keeps what is far below it.
         rest = groups.sum(jnp.where(gaps == 0, 0, jnp.exp(gaps)))
         rest += jnp.maximum(groups.count(gaps == 0, x.dtype) - 1, 0)
-        return peak + jnp.log1p(rest), peak, rest
+        return {"value": peak + jnp.log1p(rest), "peak": peak, "rest": rest}
 
     def weights(self, groups: Groups, x: Array, peak: Array) -> Array:
         """The softmax. `exp(x - result)` would lose it beside a large offset."""
         terms = jnp.exp(gap_below(x, groups.spread(peak)))
         return terms * groups.spread(reciprocal_or_zero(groups.sum(terms)))
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
-        return self.weights(groups, x, results[1]) * groups.spread(grad)
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
+        return self.weights(groups, x, residuals["peak"]) * groups.spread(grad)
 
 
+@dataclasses.dataclass(frozen=True)
 class Variance(Reducer):
-    """The results are the value, `scale`, `center`, `offset` and `slope`.
+    """An element's distance from the mean is `scale * (x / scale - center - offset)`.
 
-    An element's distance from the mean is `scale * (x / scale - center - offset)`, with the mean
-    in two parts because its rounding can exceed the spread. `slope` takes the part in brackets to
-    the gradient, but for one more `scale` in the variance.
+    The mean is in two parts because its rounding can exceed the spread. `factor` takes the part in
+    brackets to the gradient, but for one more `scale` in the variance.
     """
 
-    kernel = "variance"
-    n_results = 5
+    ddof: int = 0
 
-    def measure(self, groups: Groups, x: Array) -> Sequence[Array]:
+    name = "variance"
+    residuals = ("scale", "center", "offset", "factor")
+
+    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         low, high = groups.min(x), groups.max(x)
         size = groups.size(x.dtype)
         scale = scale_of(jnp.maximum(high, -low))
         rough_mean = groups.sum(x * groups.spread(1 / scale)) / jnp.maximum(size, 1)
         # Clamped, the center of equal values is that value, and their variance exactly zero.
         center = jnp.where(size == 0, 0, jnp.clip(rough_mean, low / scale, high / scale))
-        _, offset, variance, slope = self._moments(groups, x, scale, center)
+        _, offset, variance, factor = self._moments(groups, x, scale, center)
         value = jnp.where(size > self.ddof, self.value(variance, scale), groups.undefined)
-        return value, scale, center, offset, slope
+        return {
+            "value": value,
+            "scale": scale,
+            "center": center,
+            "offset": offset,
+            "factor": factor,
+        }
 
     def _moments(
         self, groups: Groups, x: Array, scale: Array, center: Array
@@ -255,31 +292,31 @@ class Variance(Reducer):
         deviations = centered - groups.spread(offset)
         weight = reciprocal_or_zero(jnp.maximum(size - self.ddof, 0))
         variance = groups.sum(deviations * deviations) * weight
-        return deviations, offset, variance, self.slope(variance, weight)
+        return deviations, offset, variance, self.factor(variance, weight)
 
     def value(self, variance: Array, scale: Array) -> Array:
         return variance * scale * scale
 
-    def slope(self, variance: Array, weight: Array) -> Array:
+    def factor(self, variance: Array, weight: Array) -> Array:
         return jnp.broadcast_to(2 * weight, variance.shape)
 
     def unit(self, scale: Array) -> Array:
         return scale
 
-    def gradient(self, groups: Groups, x: Array, grad: Array, results: Sequence[Array]) -> Array:
-        _, scale, center, _, _ = results
-        deviations, _, _, slope = self._moments(groups, x, scale, center)
-        local = deviations * groups.spread(slope) * groups.spread(self.unit(scale))
+    def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
+        scale, center = residuals["scale"], residuals["center"]
+        deviations, _, _, factor = self._moments(groups, x, scale, center)
+        local = deviations * groups.spread(factor) * groups.spread(self.unit(scale))
         return local * groups.spread(grad)
 
 
 class Stdev(Variance):
-    kernel = "stdev"
+    name = "stdev"
 
     def value(self, variance: Array, scale: Array) -> Array:
         return jnp.sqrt(variance) * scale
 
-    def slope(self, variance: Array, weight: Array) -> Array:
+    def factor(self, variance: Array, weight: Array) -> Array:
         return weight * reciprocal_or_zero(sqrt_with_flat_zero(variance))
 
     def unit(self, scale: Array) -> Array:

@@ -45,7 +45,7 @@ def quick_or_careful(is_sound: Array, quick: Tree, careful: Callable[[], Tree], 
 def plain_or_extended(
     rule: Callable[[NumberType], Tree], scan_axis: ScanAxis, factors: Array, *terms: Array
 ) -> Tree:
-    """Evaluate `rule`, which multiplies runs of `factors` along `scan_axis`, and some `terms`.
+    """Evaluate `rule`, which multiplies runs of `factors` on `scan_axis`, and some `terms`.
 
     It runs in plain floats if no partial result can leave their range and come back, which holds
     if the factors only shrink or their running product stays moderate. Its derivatives, which

@@ -1,1 +1,1 @@
-"""The ops, a file to a family, and the arithmetic that they share."""
+"""The ops, a folder to a family."""

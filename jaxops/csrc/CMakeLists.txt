@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(jaxops LANGUAGES CXX)
 
-option(JAXOPS_SANITIZE "Build the baseline library alone, with ASan and UBSan" OFF)
+option(JAXOPS_SANITIZE "Build with ASan and UBSan" OFF)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
@@ -25,7 +25,7 @@ if(JAXOPS_SANITIZE)
 endif()
 
 include_directories(.)
-add_library(runtime OBJECT runtime/handler.cc runtime/team.cc)
+add_library(runtime OBJECT runtime/call.cc runtime/handler.cc runtime/team.cc)
 target_include_directories(runtime SYSTEM PRIVATE "${JAXLIB}/include")
 
 # A library for each instruction set, so that the linker cannot mix their inline functions.
@@ -39,8 +39,10 @@ endfunction()
 
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" IS_X86_64)
-if(IS_X86_64 AND NOT JAXOPS_SANITIZE)
+if(IS_X86_64)
   add_kernels(avx2 -mavx2 -mfma)
+endif()
+if(IS_X86_64 AND NOT JAXOPS_SANITIZE)
   # Few x86-64 processors lack AVX2, so this one is built for a short install.
   add_kernels(baseline -O1)
 else()

@@ -1,80 +1,41 @@
-"""Clipping by the Euclidean norm of each slice."""
+"""The public ops of clipping."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import jax.numpy as jnp
-from jax import Array, lax
+import jax
+import numpy as np
+from jax import Array
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast, compute_dtype, is_half
-from jaxops._core.binding import Gradients, Results
-from jaxops._core.kernels import run_kernel
+from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast
+from jaxops._core.backends import Contract, Definition
+from jaxops._core.dtypes import compute_dtype, promoted_dtype
 from jaxops._core.op import Implementation, Op, Request, public_bp
-from jaxops._numerics.floats import exponent_of, power_of_two, round_toward_zero, upcast
-from jaxops._numerics.groups import Slices
-from jaxops._numerics.norms import Parts, directions, scaled_norm, sum_over
-from jaxops._numerics.views import View
+from jaxops._ops.clip.contract import ClipOptions, GlobalNormContract
+from jaxops._ops.clip.cpu import CpuClip
+from jaxops._ops.clip.xla import PortableClip, PortableGlobalClip, PortableGlobalNorm
+
+Tree = TypeVar("Tree")
 
 
-def checked_bound(check: Arguments, clip_value: ArrayLike, dtype: DTypeLike) -> Operand:
+def _checked_bound(check: Arguments, clip_value: ArrayLike, dtype: DTypeLike) -> Operand:
     bound = check.scalar("clip_value", clip_value)
     if not isinstance(bound, Tracer) and not float(bound) >= 0:
         raise ValueError(f"{check.op}: clip_value must be from 0 to inf, got {bound}")
     return cast(bound, compute_dtype(dtype))
 
 
-class Clipping:
-    """The portable rules for holding the norms of `parts`, over `divisor`, within `bound`."""
-
-    def __init__(self, parts: Parts, bound: Array, divisor: Array | float = 1) -> None:
-        self.parts, self.bound, self.divisor = parts, bound, divisor
-        self.scale, root = scaled_norm([(groups, lax.stop_gradient(x)) for groups, x in parts])
-        # A traced bound cannot be refused, so a bad one shows as NaN.
-        self.is_faulty = (~jnp.isfinite(root) & (bound != jnp.inf)) | ~(bound >= 0)
-        exceeds = (root / divisor * self.scale > bound) | ((bound == 0) & (root > 0))
-        self.is_clipped = exceeds & ~self.is_faulty
-        self.root = jnp.where(self.is_clipped, root, 1)
-
-    def _shrink(self, arrays: Sequence[Array], root: Array) -> list[Array]:
-        """Multiply by `bound / norm`, in two steps because that alone may underflow."""
-        bound = jnp.where(jnp.isfinite(self.bound), self.bound, 1)
-        ratio = bound * power_of_two(-exponent_of(bound)) * (self.divisor / root)
-        exponent = exponent_of(bound) - exponent_of(self.scale)
-        half = jnp.ceil((exponent + exponent_of(ratio)) / 2)  # neither step is above 1
-        first, second = ratio * power_of_two(exponent - half), power_of_two(half)
-        first = jnp.where(self.is_faulty, jnp.nan, jnp.where(self.is_clipped, first, 1))
-        second = jnp.where(self.is_clipped, second, 1)
-        return [
-            x * groups.spread(first) * groups.spread(second)
-            for (groups, _), x in zip(self.parts, arrays, strict=True)
-        ]
-
-    def outputs(self) -> list[Array]:
-        return self._shrink([x for _, x in self.parts], self.root)
-
-    def gradients(self, grads: Sequence[Array]) -> tuple[list[Array], Array]:
-        """Those of the parts, which lose their component along the slice, and that of the bound."""
-        every = [groups for groups, _ in self.parts]
-        clipped = [(g, jnp.where(g.spread(self.is_clipped), x, 0)) for g, x in self.parts]
-        scaled, root = directions(clipped, self.scale, self.root)
-        root = jnp.where(self.is_clipped, root, 1)
-        units = [x * groups.spread(1 / root) for groups, x in zip(every, scaled, strict=True)]
-        along = sum_over([(g, u * grad) for g, u, grad in zip(every, units, grads, strict=True)])
-        along = jnp.where(self.is_clipped, along, 0)
-        across = [
-            grad - u * g.spread(along) for g, u, grad in zip(every, units, grads, strict=True)
-        ]
-        dbound = along * jnp.where(self.is_faulty, jnp.nan, jnp.ones_like(root) * self.divisor)
-        return self._shrink(across, root), dbound.sum()
+def _checked_leaves(check: Arguments, tree: Any) -> list[Operand]:
+    """The leaves as floats. An empty tree gets an empty leaf, so that its norm is zero."""
+    named = jax.tree.leaves_with_path(tree)
+    leaves = [check.floats(f"tree{jax.tree_util.keystr(path)}", leaf) for path, leaf in named]
+    return leaves or [np.zeros(0, np.float32)]
 
 
-class ClipOptions(NamedTuple):
-    axes: tuple[int, ...]
+class ClipByNorm(Op[ClipOptions]):
+    definition = Definition(Contract(), PortableClip(), {"cpu": CpuClip()})
 
-
-class Clip(Op[ClipOptions]):
     def __init__(self, name: str, averages: bool, doc: str) -> None:
         super().__init__(name, doc)
         self.averages = averages
@@ -111,47 +72,38 @@ class Clip(Op[ClipOptions]):
         self, check: Arguments, x: ArrayLike, clip_value: ArrayLike, axis: Axis
     ) -> Request[ClipOptions]:
         data = check.floats("x", x)
-        bound = checked_bound(check, clip_value, data.dtype)
-        return Request(ClipOptions(check.axes(axis, data.ndim)), (data, bound))
-
-    def _clipping(self, options: ClipOptions, x: Array, bound: Array) -> Clipping:
-        slices = Slices(x.shape, options.axes)
-        divisor = jnp.maximum(slices.size(bound.dtype), 1) if self.averages else 1
-        return Clipping([(slices, upcast(x))], bound, divisor)
-
-    def forward(self, options: ClipOptions, x: Array, bound: Array) -> Results:
-        return [round_toward_zero(self._clipping(options, x, bound).outputs()[0], x.dtype)]
-
-    def backward(
-        self, options: ClipOptions, grad: Array, saved: Sequence[Array], x: Array, bound: Array
-    ) -> Gradients:
-        (dx,), dbound = self._clipping(options, x, bound).gradients([upcast(grad)])
-        return dx, dbound
-
-    def has_kernel(self, options: ClipOptions, *operands: Any) -> bool:
-        return True
-
-    def prefers_kernel(self, options: ClipOptions, x: Array, bound: Array) -> bool:
-        return not is_half(x)
-
-    def native_forward(self, options: ClipOptions, x: Array, bound: Array) -> Results:
-        view = View(x.shape, options.axes)
-        inputs = [view.for_kernel(upcast(x)), jnp.broadcast_to(bound, view.slices_shape)]
-        (clipped,) = run_kernel("clip_by_norm", inputs, [view.kernel_shape], self.averages)
-        return [round_toward_zero(view.restore(clipped), x.dtype)]
-
-    def native_backward(
-        self, options: ClipOptions, grad: Array, saved: Sequence[Array], x: Array, bound: Array
-    ) -> Gradients:
-        view = View(x.shape, options.axes)
-        inputs = [view.for_kernel(upcast(array)) for array in (x, grad)]
-        inputs.append(jnp.broadcast_to(bound, view.slices_shape))
-        shapes = [view.kernel_shape, view.slices_shape]
-        dx, dbounds = run_kernel("clip_by_norm_bp", inputs, shapes, self.averages)
-        return view.restore(dx), dbounds.sum()
+        bound = _checked_bound(check, clip_value, data.dtype)
+        return Request(ClipOptions(check.axes(axis, data.ndim), self.averages), (data, bound))
 
 
-clip_by_norm = Clip(
+class GlobalNorm(Op[None]):
+    definition = Definition(GlobalNormContract(), PortableGlobalNorm())
+
+    def __call__(self, tree: Any, *, implementation: Implementation = None) -> Array:
+        """Args:
+        tree: A pytree of arrays. The result has the promotion of their dtypes.
+        """
+        return self.run(Request(None, (_checked_leaves(self.arguments(), tree),)), implementation)
+
+
+class ClipByGlobalNorm(Op[None]):
+    definition = Definition(Contract(), PortableGlobalClip())
+
+    def __call__(
+        self, tree: Tree, clip_value: ArrayLike, *, implementation: Implementation = None
+    ) -> Tree:
+        """Args:
+        tree: A pytree of arrays. Each leaf keeps its shape and its float type.
+        clip_value: A scalar from 0 to inf. It may be traced, and `jax.grad` gives it a gradient.
+        """
+        check, structure = self.arguments(), jax.tree.structure(tree)
+        leaves = _checked_leaves(check, tree)
+        bound = _checked_bound(check, clip_value, promoted_dtype(*leaves))
+        clipped = self.run(Request(None, (leaves, bound)), implementation)
+        return jax.tree.unflatten(structure, clipped[: len(jax.tree.leaves(tree))])
+
+
+clip_by_norm = ClipByNorm(
     "clip_by_norm",
     False,
     """Scales each slice whose L2 norm is above `clip_value` down to that norm.
@@ -168,7 +120,7 @@ clip_by_norm = Clip(
 )
 clip_by_norm_bp = public_bp(clip_by_norm.bp)
 
-clip_by_avg_norm = Clip(
+clip_by_avg_norm = ClipByNorm(
     "clip_by_avg_norm",
     True,
     """`clip_by_norm`, on the norm divided by the number of elements in the slice.
@@ -179,3 +131,28 @@ clip_by_avg_norm = Clip(
     """,
 )
 clip_by_avg_norm_bp = public_bp(clip_by_avg_norm.bp)
+
+global_norm = GlobalNorm(
+    "global_norm",
+    """The L2 norm of all the leaves together, even where their squares overflow or underflow.
+
+    A zero norm has zero gradient.
+
+    Example:
+        >>> jaxops.global_norm({"w": jnp.array([3.0]), "b": jnp.array(4.0, jnp.bfloat16)})
+        Array(5., dtype=float32)
+    """,
+)
+
+clip_by_global_norm = ClipByGlobalNorm(
+    "clip_by_global_norm",
+    """`clip_by_norm`, with all the leaves of a pytree as one slice.
+
+    For Optax, use `optax.stateless(lambda updates, _: clip_by_global_norm(updates, 1.0))`. To clip
+    each example's gradient, `jax.vmap` it.
+
+    Example:
+        >>> jaxops.clip_by_global_norm({"w": jnp.array([6.0]), "b": jnp.array(8.0)}, 5.0)
+        {'b': Array(4., dtype=float32), 'w': Array([3.], dtype=float32)}
+    """,
+)

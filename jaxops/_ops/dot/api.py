@@ -1,34 +1,21 @@
-"""Dot products over axes. XLA runs them near memory speed, so they have no kernel."""
+"""The public dot product and dense layer."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxops._core.arguments import (
-    Arguments,
-    ArrayLike,
-    Axis,
-    compute_dtype,
-    is_float,
-    promoted_dtype,
-)
-from jaxops._core.binding import Gradients, Results
+from jaxops._core.arguments import Arguments, ArrayLike, Axis
+from jaxops._core.backends import Definition
+from jaxops._core.dtypes import is_float
 from jaxops._core.op import Implementation, Op, Request, public_bp
-from jaxops._core.sharding import Spec, reduced_spec
-from jaxops._numerics.floats import largest_exponent, opaque, upcast
-from jaxops._numerics.groups import Slices
-from jaxops._numerics.rescue import quick_or_careful
-
-
-class DotOptions(NamedTuple):
-    axes: tuple[int, ...]
-    keepdims: bool
+from jaxops._ops.dot.contract import DenseContract, DenseOptions, DotContract, DotOptions
+from jaxops._ops.dot.xla import PortableDense, PortableDot
 
 
 class ReduceDot(Op[DotOptions]):
+    definition = Definition(DotContract(), PortableDot())
+
     def __call__(
         self,
         x: ArrayLike,
@@ -70,32 +57,79 @@ class ReduceDot(Op[DotOptions]):
         options = DotOptions(check.axes(axis, left.ndim), check.flag("keepdims", keepdims))
         return Request(options, (left, right))
 
-    def forward(self, options: DotOptions, x: Array, y: Array) -> Results:
-        slices, dtype = Slices(x.shape, *options), promoted_dtype(x, y)
-        if not is_float(x):
-            dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), dtype)).dtype
-            return [slices.sum(x.astype(dtype) * y.astype(dtype))]
 
-        left, right = x.astype(compute_dtype(dtype)), y.astype(compute_dtype(dtype))
+class XwPlusB(Op[DenseOptions]):
+    definition = Definition(DenseContract(), PortableDense())
 
-        def rescaled() -> Array:
-            # Leaves room for the largest products, and for any number of them.
-            room = 2.0 ** (largest_exponent(left.dtype) // 2 + 17)
-            shrink, grow = opaque(1 / room, left), opaque(room, left)
-            return slices.sum((left * shrink) * (right * shrink)) * grow * grow
+    def __call__(
+        self,
+        x: ArrayLike,
+        w: ArrayLike,
+        b: ArrayLike,
+        *,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Args:
+        x: A vector, a matrix, or a matrix with leading batch axes.
+        w: A matrix of shape `(inputs, outputs)`, with the float type of `x`.
+        b: A vector with one entry for each output, with the float type of `x`.
+        transpose_a: `x` is a matrix given as `(inputs, batch)`.
+        transpose_b: `w` is given as `(outputs, inputs)`.
+        """
+        request = self._request(self.arguments(), transpose_a, transpose_b, x=x, w=w, b=b)
+        return self.run(request, implementation)
 
-        quick = slices.sum(left * right)
-        steps = x.size - quick.size
-        return [quick_or_careful(jnp.isfinite(quick), quick, rescaled, steps).astype(dtype)]
+    def bp(
+        self,
+        x: ArrayLike,
+        w: ArrayLike,
+        b: ArrayLike,
+        grad: ArrayLike,
+        *,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        implementation: Implementation = None,
+    ) -> tuple[Array, Array, Array]:
+        """Returns the gradients of `x`, `w` and `b`, each in its own input's layout."""
+        check = self.arguments(bp=True)
+        options, operands = self._request(check, transpose_a, transpose_b, x=x, w=w, b=b)
+        _, typed_grad = _of_one_dtype(Arguments(check.op), x=operands[0], grad=grad)
+        return self.run_bp(Request(options, operands), typed_grad, implementation)
 
-    def backward(
-        self, options: DotOptions, grad: Array, saved: Sequence[Array], x: Array, y: Array
-    ) -> Gradients:
-        spread = Slices(x.shape, *options).spread(upcast(grad))
-        return spread * y.astype(spread.dtype), spread * x.astype(spread.dtype)
+    def _request(
+        self, check: Arguments, transpose_a: bool, transpose_b: bool, **arrays: ArrayLike
+    ) -> Request[DenseOptions]:
+        x, w, b = _of_one_dtype(check, **arrays)
+        # Captured now: the precision context may have ended by the backward pass.
+        precision = jax.default_matmul_precision.value or lax.Precision.DEFAULT
+        flags = check.flag("transpose_a", transpose_a), check.flag("transpose_b", transpose_b)
+        options = DenseOptions(*flags, precision)
+        if w.ndim != 2:
+            raise ValueError(f"{check.op}: w must be a matrix, got shape {w.shape}")
+        if x.ndim == 0 or (options.transpose_a and x.ndim != 2):
+            needed = "a matrix when transpose_a is set" if x.ndim else "a vector or more"
+            raise ValueError(f"{check.op}: x must be {needed}, got shape {x.shape}")
+        inputs, outputs = w.shape[::-1] if options.transpose_b else w.shape
+        if x.shape[0 if options.transpose_a else -1] != inputs:
+            raise ValueError(
+                f"{check.op}: x must have {inputs} inputs along its "
+                f"{'first' if options.transpose_a else 'last'} axis to match w of shape {w.shape} "
+                f"(transpose_b={options.transpose_b}), got shape {x.shape}"
+            )
+        check.require_shape("b", b, (outputs,), "one output row")
+        return Request(options, (x, w, b))
 
-    def output_spec(self, options: DotOptions, x: Spec, y: Spec) -> Spec:
-        return reduced_spec(x if any(x) else y, *options)
+
+def _of_one_dtype(check: Arguments, **values: Any) -> list[Any]:
+    arrays = check.floats_together(**values)
+    if len({array.dtype for array in arrays}) > 1:
+        given = ", ".join(f"{name} {x.dtype}" for name, x in zip(values, arrays, strict=True))
+        raise TypeError(
+            f"{check.op}: all arrays must have one dtype, got {given}; cast them to one"
+        )
+    return arrays
 
 
 reduce_dot = ReduceDot(
@@ -111,3 +145,17 @@ reduce_dot = ReduceDot(
     """,
 )
 reduce_dot_bp = public_bp(reduce_dot.bp)
+
+xw_plus_b = XwPlusB(
+    "xw_plus_b",
+    """The dense layer `x @ w + b`.
+
+    Half types accumulate in float32, in the gradient of `b` too. Both directions use the
+    `jax.default_matmul_precision` that is in force at the call.
+
+    Example:
+        >>> jaxops.xw_plus_b([1.0, 2.0], [[1.0, 0.0], [10.0, 1.0]], [0.5, 0.5])
+        Array([21.5,  2.5], dtype=float32)
+    """,
+)
+xw_plus_b_bp = public_bp(xw_plus_b.bp)

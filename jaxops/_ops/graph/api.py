@@ -1,21 +1,19 @@
-"""Message passing: a gather and a segment reduction, in one op."""
+"""The public op of message passing."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arguments import Arguments, ArrayLike, as_int32_ids, compute_dtype, promoted_dtype
-from jaxops._core.binding import Gradients, Results
-from jaxops._core.kernels import can_count, run_kernel
+from jaxops._core.arguments import Arguments, ArrayLike, as_int32_ids
+from jaxops._core.backends import Definition
+from jaxops._core.dtypes import promoted_dtype
 from jaxops._core.op import Implementation, Op, Request, public_bp
-from jaxops._core.sharding import Spec
 from jaxops._numerics import reducers
-from jaxops._numerics.floats import upcast
-from jaxops._numerics.groups import Segments
-from jaxops._ops.segment.xla import SegmentOptions, as_matrix, checked_fill, fill_gradient, finished
+from jaxops._ops.graph.contract import GraphContract
+from jaxops._ops.graph.cpu import CpuGraph
+from jaxops._ops.graph.xla import PortableGraph
+from jaxops._ops.segment.contract import SegmentOptions
+from jaxops._ops.segment.fill import checked_fill
 
 ReductionName = Literal["sum", "mean", "max", "min"]
 _REDUCERS = {
@@ -26,57 +24,9 @@ _REDUCERS = {
 }
 
 
-class _Graph:
-    """The operands in one dtype, with the edges grouped by source and by target."""
-
-    def __init__(
-        self,
-        options: SegmentOptions,
-        data: Array,
-        sources: Array,
-        targets: Array,
-        weights: Array | None,
-        fill: Array | None,
-    ) -> None:
-        self.reducer, self.fill, self.edge_shape = options.reducer, fill, sources.shape
-        self.result_dtype = promoted_dtype(*jax.tree.leaves((data, weights)))
-        self.data = data.astype(compute_dtype(self.result_dtype))
-        self.weights = None if weights is None else weights.astype(self.data.dtype).ravel()
-        sources, targets = sources.ravel(), targets.ravel()
-        self.kernel_ids = [sources, targets]
-        kept = (sources >= 0) & (sources < data.shape[0])
-        kept &= (targets >= 0) & (targets < options.num_segments)
-        self.sources = Segments(jnp.where(kept, sources, -1), data.shape[0], data.ndim)
-        self.targets = Segments(jnp.where(kept, targets, -1), options.num_segments, data.ndim)
-
-    def weighted(self, per_edge: Array) -> Array:
-        if self.weights is None:
-            return per_edge
-        return per_edge * self.targets.keep(jnp.expand_dims(self.weights, range(1, per_edge.ndim)))
-
-    def messages(self) -> Array:
-        return self.weighted(self.sources.spread(self.data))
-
-    def results(self, measured: Sequence[Array], by_kernel: bool = False) -> Results:
-        return finished(self.reducer, measured, self.fill, self.result_dtype, by_kernel)
-
-    def gradients(
-        self, ddata: Array, dweights: Array | None, grad: Array, saved: Sequence[Array]
-    ) -> Gradients:
-        dweights = None if dweights is None else dweights.reshape(self.edge_shape)
-        dfill = fill_gradient(saved, self.fill, grad)
-        return ddata.reshape(self.data.shape), None, None, dweights, dfill
-
-    def run_kernel(
-        self, suffix: str, given: Sequence[Array], shapes: Sequence[tuple[int, ...]]
-    ) -> list[Array]:
-        weights = [] if self.weights is None else [self.weights]
-        inputs = [as_matrix(self.data), *map(as_matrix, given), *self.kernel_ids, *weights]
-        name = f"gather_segment_{self.reducer.kernel}{suffix}"
-        return run_kernel(name, inputs, shapes, self.targets.num_segments, len(weights))
-
-
 class GatherSegmentReduce(Op[SegmentOptions]):
+    definition = Definition(GraphContract(), PortableGraph(), {"cpu": CpuGraph()})
+
     def __call__(
         self,
         data: ArrayLike,
@@ -138,7 +88,7 @@ class GatherSegmentReduce(Op[SegmentOptions]):
                 f"{check.op}: reduction must be one of {list(_REDUCERS)}, got {reduction!r}"
             )
         reducer = _REDUCERS[reduction]
-        if fill_value is not None and not isinstance(reducer, reducers.Max):
+        if fill_value is not None and not reducer.is_extreme:
             raise ValueError(
                 f"{check.op}: fill_value needs reduction 'max' or 'min', got {reduction!r}"
             )
@@ -148,59 +98,16 @@ class GatherSegmentReduce(Op[SegmentOptions]):
         )
         check.require_shape("segment_ids", targets, sources.shape, "source_ids")
         if weights is None:
-            rows = (check.numbers if reducer.keeps_integers else check.floats)("data", data)
+            rows = check.data("data", data, reducer.keeps_integers)
             factors = None
         else:
             rows, factors = check.floats_together(data=data, weights=weights)
             check.require_shape("weights", factors, sources.shape, "source_ids")
         if not rows.ndim:
             raise ValueError(f"{check.op}: data must have a row for each node, got a scalar")
-        fill = checked_fill(check, fill_value, promoted_dtype(*jax.tree.leaves((rows, factors))))
+        fill = checked_fill(check, fill_value, promoted_dtype(rows, factors))
         options = SegmentOptions(reducer, check.num_segments(num_segments, targets))
         return Request(options, (rows, as_int32_ids(sources), as_int32_ids(targets), factors, fill))
-
-    def forward(self, options: SegmentOptions, *operands: Any) -> Results:
-        graph = _Graph(options, *operands)
-        return graph.results(graph.reducer.measure(graph.targets, graph.messages()))
-
-    def backward(
-        self, options: SegmentOptions, grad: Array, saved: Sequence[Array], *operands: Any
-    ) -> Gradients:
-        graph, reducer = _Graph(options, *operands), options.reducer
-        messages, rows = graph.messages(), graph.sources.spread(graph.data)
-        dmessages = reducer.gradient(graph.targets, messages, upcast(grad), saved)
-        dweights = None
-        if graph.weights is not None:
-            if isinstance(reducer, reducers.Max):  # a loser may be infinite, and 0 * inf is NaN
-                rows = jnp.where(
-                    reducer.is_extreme_element(graph.targets, messages, saved), rows, 0
-                )
-            dweights = (dmessages * rows).sum(range(1, rows.ndim))
-        return graph.gradients(graph.sources.sum(graph.weighted(dmessages)), dweights, grad, saved)
-
-    def has_kernel(self, options: SegmentOptions, data: Array, sources: Array, *_: Any) -> bool:
-        return can_count(sources.size)
-
-    def native_forward(self, options: SegmentOptions, *operands: Any) -> Results:
-        graph, count = _Graph(options, *operands), options.num_segments
-        shapes = [(count, as_matrix(graph.data).shape[1])] * options.reducer.n_results
-        measured = graph.run_kernel("", [], shapes)
-        measured = [x.reshape(count, *graph.data.shape[1:]) for x in measured]
-        return graph.results(measured, by_kernel=True)
-
-    def native_backward(
-        self, options: SegmentOptions, grad: Array, saved: Sequence[Array], *operands: Any
-    ) -> Gradients:
-        graph, given = _Graph(options, *operands), [grad, *saved]
-        # Two calls, so that XLA can drop the one whose gradient is not wanted.
-        (ddata,) = graph.run_kernel("_bp", given, [as_matrix(graph.data).shape])
-        dweights = None
-        if graph.weights is not None:
-            (dweights,) = graph.run_kernel("_weights_bp", given, [graph.weights.shape])
-        return graph.gradients(ddata, dweights, grad, saved)
-
-    def output_spec(self, options: SegmentOptions, data: Spec, *others: Any) -> Spec:
-        return (None, *data[1:])
 
 
 gather_segment_reduce = GatherSegmentReduce(

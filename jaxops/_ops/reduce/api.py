@@ -1,37 +1,26 @@
-"""Reductions over axes."""
+"""The public reductions over axes."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax import Array
 
-from jaxops._core.arguments import Arguments, ArrayLike, Axis, is_float, is_half
-from jaxops._core.binding import Gradients, Results
-from jaxops._core.kernels import can_count, run_kernel
-from jaxops._core.op import Implementation, Request, public_bp
-from jaxops._core.ruled import RuledOp
-from jaxops._core.sharding import Spec, reduced_spec
+from jaxops._core.arguments import Arguments, ArrayLike, Axis
+from jaxops._core.backends import Definition
+from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._numerics import reducers
-from jaxops._numerics.floats import upcast
-from jaxops._numerics.groups import Slices
 from jaxops._numerics.reducers import Reducer
-
-# Over axes, XLA runs these at memory speed.
-_LEFT_TO_XLA = (reducers.Sum, reducers.Mean)
-
-
-class ReductionOptions(NamedTuple):
-    reducer: Reducer
-    axes: tuple[int, ...]
-    keepdims: bool
-
-    def slices(self, x: Array, mask: Array | None) -> Slices:
-        return Slices(x.shape, self.axes, self.keepdims, mask)
+from jaxops._ops.reduce.contract import ReductionContract, ReductionOptions
+from jaxops._ops.reduce.cpu import CpuReduction
+from jaxops._ops.reduce.xla import PortableReduction
 
 
-class _Reduction(RuledOp[ReductionOptions, Reducer]):
-    """The rules of a reduction. Its operands are the data, and a mask or None."""
+class _ReductionOp(Op[ReductionOptions]):
+    definition = Definition(ReductionContract(), PortableReduction(), {"cpu": CpuReduction()})
+
+    def __init__(self, name: str, reducer: Reducer, doc: str) -> None:
+        super().__init__(name, doc)
+        self.reducer = reducer
 
     def _request(
         self,
@@ -40,86 +29,22 @@ class _Reduction(RuledOp[ReductionOptions, Reducer]):
         axis: Axis,
         keepdims: bool,
         where: ArrayLike | None,
-        ddof: int = 0,
+        **counts: Any,
     ) -> Request[ReductionOptions]:
-        data = self.checked_data(check, "x", x)
+        data = check.data("x", x, self.reducer.keeps_integers)
         mask = None if where is None else check.array("where", where)
         if mask is not None:
             if mask.dtype != bool:
                 raise TypeError(f"{check.op}: where must hold booleans, got {mask.dtype}")
             check.require_broadcast("where", mask, data.shape, "x")
-        reducer = dataclasses.replace(self.rules, ddof=check.count("ddof", ddof))
+        reducer = dataclasses.replace(self.reducer, **check.counts(counts))
         axes = check.axes(axis, data.ndim)
         return Request(
             ReductionOptions(reducer, axes, check.flag("keepdims", keepdims)), (data, mask)
         )
 
-    def forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
-        slices = options.slices(x, mask)
-        results = options.reducer.measure(slices, upcast(x))
-        output = results[0].astype(x.dtype) if is_float(x) else results[0]
-        return output, *options.reducer.saved(results)
 
-    def backward(
-        self,
-        options: ReductionOptions,
-        grad: Array,
-        saved: Sequence[Array],
-        x: Array,
-        mask: Array | None,
-    ) -> Gradients:
-        slices = options.slices(x, mask)
-        dx = options.reducer.gradient(slices, slices.keep(upcast(x)), upcast(grad), saved)
-        return slices.keep(dx), None
-
-    def push(
-        self, rule: Callable[..., Array], options: ReductionOptions, moved: Array, *operands: Any
-    ) -> Array:
-        return rule(options.slices(*operands), upcast(operands[0]), upcast(moved))
-
-    def has_kernel(self, options: ReductionOptions, x: Array, mask: Array | None) -> bool:
-        return (
-            self.rules.kernel is not None
-            and not isinstance(self.rules, _LEFT_TO_XLA)
-            and (mask is None or self.rules.neutral is not None)
-            and can_count(options.slices(x, mask).view.length)
-        )
-
-    def prefers_kernel(self, options: ReductionOptions, x: Array, mask: Array | None) -> bool:
-        fuses_better = is_half(x) and not isinstance(self.rules, reducers.Product)
-        return not fuses_better and options.slices(x, mask).view.length != 1
-
-    def _kernel_data(self, slices: Slices, x: Array) -> Array:
-        return slices.view.for_kernel(slices.keep(upcast(x), self.rules.neutral or 0))
-
-    def native_forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
-        slices, reducer = options.slices(x, mask), options.reducer
-        shapes = [slices.view.slices_shape] * reducer.n_results
-        inputs = [self._kernel_data(slices, x)]
-        results = run_kernel(f"reduce_{reducer.kernel}", inputs, shapes, reducer.ddof)
-        results = [result.reshape(slices.result_shape) for result in results]
-        return results[0].astype(x.dtype), *reducer.saved(results)
-
-    def native_backward(
-        self,
-        options: ReductionOptions,
-        grad: Array,
-        saved: Sequence[Array],
-        x: Array,
-        mask: Array | None,
-    ) -> Gradients:
-        slices = options.slices(x, mask)
-        view = slices.view
-        given = [array.reshape(view.slices_shape) for array in (upcast(grad), *saved)]
-        inputs = [self._kernel_data(slices, x), *given]
-        (dx,) = run_kernel(f"reduce_{self.rules.kernel}_bp", inputs, [view.kernel_shape])
-        return slices.keep(view.restore(dx)), None
-
-    def output_spec(self, options: ReductionOptions, x: Spec, mask: Spec | None) -> Spec:
-        return reduced_spec(x, options.axes, options.keepdims)
-
-
-class Reduction(_Reduction):
+class Reduction(_ReductionOp):
     def __call__(
         self,
         x: ArrayLike,
@@ -153,7 +78,7 @@ class Reduction(_Reduction):
         return self.run_bp(request, grad, implementation)[0]
 
 
-class Dispersion(_Reduction):
+class Dispersion(_ReductionOp):
     def __call__(
         self,
         x: ArrayLike,
@@ -172,7 +97,7 @@ class Dispersion(_Reduction):
         where: A boolean mask that broadcasts to `x`. What it leaves out, even NaN, has no effect,
             is not counted, and gets zero gradient.
         """
-        request = self._request(self.arguments(), x, axis, keepdims, where, ddof)
+        request = self._request(self.arguments(), x, axis, keepdims, where, ddof=ddof)
         return self.run(request, implementation)
 
     def bp(
@@ -187,7 +112,7 @@ class Dispersion(_Reduction):
         implementation: Implementation = None,
     ) -> Array:
         """Returns the gradient of `x`."""
-        request = self._request(self.arguments(bp=True), x, axis, keepdims, where, ddof)
+        request = self._request(self.arguments(bp=True), x, axis, keepdims, where, ddof=ddof)
         return self.run_bp(request, grad, implementation)[0]
 
 

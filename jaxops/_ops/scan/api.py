@@ -1,100 +1,26 @@
-"""Running sums, products and log-sum-exps: along axes, or within packed segments."""
+"""The scans' public ops."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxops._core.arguments import Arguments, ArrayLike, Axis
-from jaxops._core.binding import Gradients, Results
-from jaxops._core.kernels import run_kernel
-from jaxops._core.op import Implementation, Request, public_bp
-from jaxops._core.ruled import RuledOp
-from jaxops._numerics.floats import upcast
-from jaxops._numerics.scan_axis import ScanAxis, run_starts
-from jaxops._numerics.views import View
+from jaxops._core.backends import Definition
+from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._ops.scan import monoids
+from jaxops._ops.scan.contract import ScanContract, ScanOptions
+from jaxops._ops.scan.cpu import CpuScan
+from jaxops._ops.scan.xla import PortableScan
 
 
-class ScanOptions(NamedTuple):
-    axes: tuple[int, ...]
-    exclusive: bool
-    reverse: bool
+class _ScanOp(Op[ScanOptions]):
+    definition = Definition(ScanContract(), PortableScan(), {"cpu": CpuScan()})
+
+    def __init__(self, name: str, monoid: monoids.Monoid, doc: str) -> None:
+        super().__init__(name, doc)
+        self.monoid = monoid
 
 
-class _Scan(RuledOp[ScanOptions, monoids.Monoid]):
-    """The rules of a scan. Its operands are the data, and None or an id for each row."""
-
-    def _lay_out(
-        self, options: ScanOptions, x: Array, ids: Array | None
-    ) -> tuple[View, ScanAxis, Array]:
-        """An exclusive scan is the inclusive scan of shifted data, which cannot cancel."""
-        view = View(x.shape, options.axes)
-        x = view.merge(upcast(x))
-        boundaries = (
-            None if ids is None else jnp.expand_dims(run_starts(ids.ravel()), range(1, x.ndim))
-        )
-        scan_axis = ScanAxis(view.axis, options.reverse, boundaries)
-        return view, scan_axis, scan_axis.shift(x, self.rules.identity) if options.exclusive else x
-
-    def forward(self, options: ScanOptions, x: Array, ids: Array | None) -> Results:
-        view, scan_axis, data = self._lay_out(options, x, ids)
-        return [view.restore(self.rules.scan(scan_axis, data)).astype(x.dtype)]
-
-    def backward(
-        self,
-        options: ScanOptions,
-        grad: Array,
-        saved: Sequence[Array],
-        x: Array,
-        ids: Array | None,
-    ) -> Gradients:
-        view, scan_axis, data = self._lay_out(options, x, ids)
-        dx = self.rules.gradient(scan_axis, data, view.merge(upcast(grad)))
-        return view.restore(scan_axis.backwards().shift(dx, 0) if options.exclusive else dx), None
-
-    def push(
-        self, rule: Callable[..., Array], options: ScanOptions, moved: Array, *operands: Any
-    ) -> Array:
-        view, scan_axis, data = self._lay_out(options, *operands)
-        moved = view.merge(upcast(moved))
-        moved = scan_axis.shift(moved, 0) if options.exclusive else moved
-        return view.restore(rule(scan_axis, data, moved))
-
-    def has_kernel(self, options: ScanOptions, *operands: Any) -> bool:
-        return True
-
-    def _run_kernel(
-        self, suffix: str, options: ScanOptions, ids: Array | None, *arrays: Array
-    ) -> Array:
-        view = View(arrays[0].shape, options.axes)
-        inputs = [view.for_kernel(upcast(array)) for array in arrays]
-        name = self.rules.kernel + suffix
-        if ids is not None:
-            name, inputs = f"segment_{name}", [*inputs, run_starts(ids.ravel())]
-        (result,) = run_kernel(
-            name, inputs, [view.kernel_shape], options.exclusive, options.reverse
-        )
-        return view.restore(result)
-
-    def native_forward(self, options: ScanOptions, x: Array, ids: Array | None) -> Results:
-        return [self._run_kernel("", options, ids, x).astype(x.dtype)]
-
-    def native_backward(
-        self,
-        options: ScanOptions,
-        grad: Array,
-        saved: Sequence[Array],
-        x: Array,
-        ids: Array | None,
-    ) -> Gradients:
-        arrays = [grad] if self.forgets_data else [x, grad]
-        return self._run_kernel("_bp", options, ids, *arrays), None
-
-
-class Scan(_Scan):
+class Scan(_ScanOp):
     def __call__(
         self,
         x: ArrayLike,
@@ -132,15 +58,12 @@ class Scan(_Scan):
     def _request(
         self, check: Arguments, x: ArrayLike, axis: Axis, exclusive: bool, reverse: bool
     ) -> Request[ScanOptions]:
-        data = self.checked_data(check, "x", x)
+        data = check.data("x", x, self.monoid.keeps_integers)
         flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
-        return Request(ScanOptions(check.axes(axis, data.ndim), *flags), (data, None))
-
-    def prefers_kernel(self, options: ScanOptions, x: Array, ids: Array | None) -> bool:
-        return View(x.shape, options.axes).length != 1
+        return Request(ScanOptions(self.monoid, check.axes(axis, data.ndim), *flags), (data, None))
 
 
-class SegmentScan(_Scan):
+class SegmentScan(_ScanOp):
     def __call__(
         self,
         data: ArrayLike,
@@ -178,14 +101,14 @@ class SegmentScan(_Scan):
     def _request(
         self, check: Arguments, data: ArrayLike, ids: ArrayLike, exclusive: bool, reverse: bool
     ) -> Request[ScanOptions]:
-        rows = self.checked_data(check, "data", data)
+        rows = check.data("data", data, self.monoid.keeps_integers)
         labels = check.ids_for(rows, ids)
         if not labels.ndim:
             raise ValueError(f"{check.op}: segment_ids must have an id for each row, got a scalar")
         if isinstance(labels, np.ndarray):  # cut from 64 bits to 32, two ids might become equal
             labels = np.cumsum(labels != np.roll(labels, 1), dtype=np.int32).reshape(labels.shape)
         flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
-        return Request(ScanOptions(tuple(range(labels.ndim)), *flags), (rows, labels))
+        return Request(ScanOptions(self.monoid, tuple(range(labels.ndim)), *flags), (rows, labels))
 
 
 cumsum = Scan(

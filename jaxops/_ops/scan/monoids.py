@@ -1,33 +1,38 @@
 """The portable rules of the inclusive scans. Arrays arrive in float32 or wider."""
 
+from collections.abc import Callable
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.ruled import Rules
 from jaxops._numerics.extended import NumberType
 from jaxops._numerics.floats import HEADROOM, gap_below, reciprocal_or_zero
 from jaxops._numerics.rescue import plain_or_extended, quick_or_careful, running_products
 from jaxops._numerics.scan_axis import ScanAxis
 
 
-class Monoid(Rules):
-    kernel: str
-    identity: float
-    keeps_integers = True
+class Monoid:
+    name: ClassVar[str]  # kernels are named after it
+    identity: ClassVar[float]
+    keeps_integers: ClassVar[bool] = True
+    is_linear: ClassVar[bool] = False
+    # (scan axis, x, x's tangent) -> the result's tangent, where `backward` is not linear in form.
+    tangent: ClassVar[Callable[..., Array] | None] = None
 
-    def scan(self, scan_axis: ScanAxis, x: Array) -> Array:
+    def forward(self, scan_axis: ScanAxis, x: Array) -> Array:
         raise NotImplementedError
 
-    def gradient(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
+    def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
         raise NotImplementedError
 
 
 class Sum(Monoid):
-    kernel = "cumsum"
+    name = "cumsum"
     identity = 0
     is_linear = True
 
-    def scan(self, scan_axis: ScanAxis, x: Array) -> Array:
+    def forward(self, scan_axis: ScanAxis, x: Array) -> Array:
         sums = scan_axis.sums(x)
         if jnp.issubdtype(x.dtype, jnp.integer):
             return sums
@@ -38,20 +43,20 @@ class Sum(Monoid):
             scan_axis.steps(x),
         )
 
-    def gradient(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
+    def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
         return scan_axis.backwards().sums(grad)
 
 
 class Product(Monoid):
-    kernel = "cumprod"
+    name = "cumprod"
     identity = 1
 
-    def scan(self, scan_axis: ScanAxis, x: Array) -> Array:
+    def forward(self, scan_axis: ScanAxis, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jnp.integer):
             return scan_axis.scan(lax.mul, x, 1)
         return running_products(scan_axis, x)
 
-    def gradient(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
+    def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
         # What came before, times what follows: dividing the product by x would fail at a zero.
         def rule(number: NumberType) -> Array:
             after = scan_axis.adjoint(number.of(x), number.of(grad))
@@ -70,11 +75,11 @@ class Product(Monoid):
 class LogSumExp(Monoid):
     """Each prefix has its own shift: one for the whole line would underflow the early ones."""
 
-    kernel = "cumlogsumexp"
+    name = "cumlogsumexp"
     identity = -float("inf")
     keeps_integers = False
 
-    def scan(self, scan_axis: ScanAxis, x: Array) -> Array:
+    def forward(self, scan_axis: ScanAxis, x: Array) -> Array:
         # The sum leaves out the 1 of its peak, so that log1p can keep what is far below it.
         def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
             peak, b_leads = jnp.maximum(a[0], b[0]), b[0] > a[0]
@@ -85,7 +90,7 @@ class LogSumExp(Monoid):
         peaks, rest = scan_axis.scan(combine, (x, jnp.zeros_like(x)), (self.identity, 0))
         return peaks + jnp.log1p(rest)
 
-    def gradient(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
+    def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
         peaks, totals = _shifted_sums(scan_axis, lax.stop_gradient(x), _own_weight(x))
         _, spread = _shifted_sums(scan_axis.backwards(), -peaks, grad * reciprocal_or_zero(totals))
         return jnp.exp(gap_below(x, peaks)) * spread

@@ -1,18 +1,57 @@
-"""Reductions over the rows that share an id."""
+"""The segment ops' public names."""
 
-from typing import TypeVar
+import dataclasses
+from typing import Any, TypeVar
 
 from jax import Array
 
-from jaxops._core.arguments import ArrayLike
-from jaxops._core.op import Implementation, public_bp
+from jaxops._core.arguments import Arguments, ArrayLike, as_int32_ids
+from jaxops._core.backends import Definition
+from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._numerics import reducers
-from jaxops._ops.segment.xla import SegmentOp
+from jaxops._numerics.reducers import Reducer
+from jaxops._ops.segment.contract import (
+    ArgExtremeContract,
+    SegmentContract,
+    SegmentOptions,
+    SoftmaxContract,
+    SoftmaxOptions,
+)
+from jaxops._ops.segment.cpu import CpuSegmentReduction, CpuSoftmax
+from jaxops._ops.segment.fill import checked_fill
+from jaxops._ops.segment.xla import PortableArgExtreme, PortableSegmentReduction, PortableSoftmax
 
-_Family = TypeVar("_Family", bound=SegmentOp)
+
+class _SegmentOp(Op[Any]):
+    definition: Definition[Any] = Definition(
+        SegmentContract(), PortableSegmentReduction(), {"cpu": CpuSegmentReduction()}
+    )
+
+    def __init__(self, name: str, reducer: Reducer, doc: str) -> None:
+        super().__init__(name, doc)
+        self.reducer = reducer
+
+    def _request(
+        self,
+        check: Arguments,
+        data: ArrayLike,
+        segment_ids: ArrayLike,
+        num_segments: int | None,
+        fill_value: ArrayLike | None = None,
+        **counts: Any,
+    ) -> Request[Any]:
+        rows = check.data("data", data, self.reducer.keeps_integers)
+        ids = check.ids_for(rows, segment_ids)
+        reducer = dataclasses.replace(self.reducer, **check.counts(counts))
+        options = SegmentOptions(reducer, check.num_segments(num_segments, ids))
+        fill = checked_fill(check, fill_value, rows.dtype)
+        return Request(options, (rows, as_int32_ids(ids), fill))
 
 
-class SegmentReduction(SegmentOp):
+_SegmentOpType = TypeVar("_SegmentOpType", bound=_SegmentOp)
+
+
+class SegmentReduction(_SegmentOp):
     def __call__(
         self,
         data: ArrayLike,
@@ -27,7 +66,7 @@ class SegmentReduction(SegmentOp):
             id outside `[0, num_segments)` drops its row, whatever that holds.
         num_segments: None for the largest id plus one, which needs concrete ids.
         """
-        request = self.request(self.arguments(), data, segment_ids, num_segments)
+        request = self._request(self.arguments(), data, segment_ids, num_segments)
         return self.run(request, implementation)
 
     def bp(
@@ -40,11 +79,11 @@ class SegmentReduction(SegmentOp):
         implementation: Implementation = None,
     ) -> Array:
         """Returns the gradient of `data`."""
-        request = self.request(self.arguments(bp=True), data, segment_ids, num_segments)
+        request = self._request(self.arguments(bp=True), data, segment_ids, num_segments)
         return self.run_bp(request, grad, implementation)[0]
 
 
-class SegmentExtreme(SegmentOp):
+class SegmentExtreme(_SegmentOp):
     def __call__(
         self,
         data: ArrayLike,
@@ -60,7 +99,7 @@ class SegmentExtreme(SegmentOp):
             maximum, and its highest for a minimum.
         """
         check = self.arguments()
-        request = self.request(check, data, segment_ids, num_segments, fill_value=fill_value)
+        request = self._request(check, data, segment_ids, num_segments, fill_value=fill_value)
         return self.run(request, implementation)
 
     def bp(
@@ -75,11 +114,11 @@ class SegmentExtreme(SegmentOp):
     ) -> Array:
         """Returns the gradient of `data`."""
         check = self.arguments(bp=True)
-        request = self.request(check, data, segment_ids, num_segments, fill_value=fill_value)
+        request = self._request(check, data, segment_ids, num_segments, fill_value=fill_value)
         return self.run_bp(request, grad, implementation)[0]
 
 
-class SegmentDispersion(SegmentOp):
+class SegmentDispersion(_SegmentOp):
     def __call__(
         self,
         data: ArrayLike,
@@ -93,7 +132,7 @@ class SegmentDispersion(SegmentOp):
         data, segment_ids, num_segments: As for `segment_sum`.
         ddof: The divisor is `n - ddof`. A segment of no more than `ddof` rows gives 0.
         """
-        request = self.request(self.arguments(), data, segment_ids, num_segments, ddof=ddof)
+        request = self._request(self.arguments(), data, segment_ids, num_segments, ddof=ddof)
         return self.run(request, implementation)
 
     def bp(
@@ -107,8 +146,39 @@ class SegmentDispersion(SegmentOp):
         implementation: Implementation = None,
     ) -> Array:
         """Returns the gradient of `data`."""
-        request = self.request(self.arguments(bp=True), data, segment_ids, num_segments, ddof=ddof)
+        request = self._request(self.arguments(bp=True), data, segment_ids, num_segments, ddof=ddof)
         return self.run_bp(request, grad, implementation)[0]
+
+
+class SegmentSoftmax(SegmentReduction):
+    definition = Definition(SoftmaxContract(), PortableSoftmax(), {"cpu": CpuSoftmax()})
+
+    def __init__(self, name: str, log: bool, doc: str) -> None:
+        super().__init__(name, reducers.LogSumExp(), doc)
+        self.log = log
+
+    def _request(self, *args: Any, **kwargs: Any) -> Request[SoftmaxOptions]:
+        options, (rows, ids, _) = super()._request(*args, **kwargs)
+        return Request(SoftmaxOptions(self.log, options.num_segments), (rows, ids))
+
+
+class SegmentArgExtreme(_SegmentOp):
+    definition = Definition(ArgExtremeContract(), PortableArgExtreme())
+
+    def __call__(
+        self,
+        data: ArrayLike,
+        segment_ids: ArrayLike,
+        num_segments: int | None = None,
+        *,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Args:
+        data, segment_ids, num_segments: As for `segment_sum`. Where the ids have several axes,
+            rows are numbered in row-major order.
+        """
+        request = self._request(self.arguments(), data, segment_ids, num_segments)
+        return self.run(request, implementation)
 
 
 segment_sum = SegmentReduction(
@@ -227,11 +297,61 @@ segment_stdev = SegmentDispersion(
 )
 segment_stdev_bp = public_bp(segment_stdev.bp)
 
+segment_softmax = SegmentSoftmax(
+    "segment_softmax",
+    False,
+    """The softmax over the rows of each segment, for each column. The result has `data`'s shape.
 
-def _unsorted(op: _Family) -> _Family:
+    A dropped row gives 0. A segment of only -inf gives zeros, and zero gradient.
+
+    Example:
+        >>> jaxops.segment_softmax([500.0, -500.0, 500.0, 9.0], [0, 1, 0, -1])
+        Array([0.5, 1. , 0.5, 0. ], dtype=float32)
+    """,
+)
+segment_softmax_bp = public_bp(segment_softmax.bp)
+
+segment_log_softmax = SegmentSoftmax(
+    "segment_log_softmax",
+    True,
+    """The logarithm of `segment_softmax`, even where that underflows.
+
+    A dropped row gives -inf. So does a segment of only -inf, with zero gradient.
+
+    Example:
+        >>> jaxops.segment_log_softmax([0.0, -200.0, 5.0], [0, 0, 1])
+        Array([   0., -200.,    0.], dtype=float32)
+    """,
+)
+segment_log_softmax_bp = public_bp(segment_log_softmax.bp)
+
+segment_argmax = SegmentArgExtreme(
+    "segment_argmax",
+    reducers.Max(),
+    """The int32 row of each segment's first maximum, or first NaN; -1 for an empty segment.
+
+    Example:
+        >>> jaxops.segment_argmax([2.0, 5.0, 5.0], [0, 0, 0], 2)
+        Array([ 1, -1], dtype=int32)
+    """,
+)
+
+segment_argmin = SegmentArgExtreme(
+    "segment_argmin",
+    reducers.Min(),
+    """The int32 row of each segment's first minimum, or first NaN; -1 for an empty segment.
+
+    Example:
+        >>> jaxops.segment_argmin([2.0, 5.0, 1.0], [0, 0, 1])
+        Array([0, 2], dtype=int32)
+    """,
+)
+
+
+def _unsorted(op: _SegmentOpType) -> _SegmentOpType:
     """`op` under its name in ND4J and TensorFlow, which its refusals and profiles then use."""
     doc = f"`{op.name}`, under its ND4J and TensorFlow name.\n\n{op.description}"
-    return type(op)(f"unsorted_{op.name}", op.rules, doc)
+    return type(op)(f"unsorted_{op.name}", op.reducer, doc)
 
 
 unsorted_segment_sum = _unsorted(segment_sum)

@@ -1,7 +1,5 @@
 // The kernels of gather_segment_reduce, which compute each message where it is used.
-//
-// Their inputs are the data, what a backward reducer is given, the source ids, the segment ids and
-// perhaps the weights. Their options are the number of segments, and whether there are weights.
+// The examples of a batch may share their data.
 #include "rules/reducers.h"
 #include "segment/runner.h"
 
@@ -11,14 +9,15 @@ namespace {
 // The edges, grouped either way. An edge with either id out of range is dropped from both.
 class Edges {
  public:
-  explicit Edges(const Call& call) {
-    const Buffer& data = call.inputs.at(0);
-    const size_t last_id = call.inputs.size() - (call.options.at(1) ? 2 : 1);
-    by_source = segments_by(call.inputs.at(last_id - 1), data.dim(1), data.dim(0));
-    by_target = segments_by(call.inputs.at(last_id), call.options.at(0), data.dim(0));
+  explicit Edges(const Call& call) : data(call.operand("data")) {
+    const Buffer& source_ids = call.operand("source_ids");
+    by_source = segments_by(source_ids, data.dim(1), data.dim(0));
+    by_target =
+        segments_by(call.operand("segment_ids"), call.option<int64_t>("num_segments"), data.dim(0));
     if (by_source.batch != by_target.batch || by_source.rows != by_target.rows) {
-      throw std::invalid_argument("the two arrays of ids differ in shape");
+      refuse("source_ids", "and segment_ids differ in shape");
     }
+    data_examples = data.shared_examples(2, source_ids, 1);
     if (by_source.keeps_all() && by_target.keeps_all()) return;
     const int64_t count = by_source.all_rows();
     int32_t *sources = sources_.reserve(count), *targets = targets_.reserve(count);
@@ -39,6 +38,8 @@ class Edges {
     return checked_product({by_target.all_segments(), by_target.width});
   }
 
+  const Buffer& data;
+  std::vector<int64_t> data_examples;  // which of the data's each example reads
   Segments by_source, by_target;
 
  private:
@@ -52,17 +53,20 @@ struct Messages {
 
   Messages(const Call& call, const Edges& edges)
       : sources(edges.by_source),
-        data(call.inputs.at(0).as<T>({edges.source_elements()})),
-        weights(call.options.at(1) ? call.inputs.back().as<T>({sources.all_rows()}) : nullptr) {}
+        data_examples(edges.data_examples.data()),
+        data(edges.data.as<T>({edges.data.leading(2), sources.num_segments, sources.width})),
+        weights(call.has_operand("weights") ? call.operand("weights").as<T>({sources.all_rows()})
+                                            : nullptr) {}
 
   const T* source_row(int64_t example, int64_t edge) const {
-    return data + (example * sources.num_segments + sources.ids[edge]) * sources.width;
+    return data +
+           (data_examples[example] * sources.num_segments + sources.ids[edge]) * sources.width;
   }
   X weight(int64_t edge) const { return weights ? weights[edge] : 1; }
 
   auto row(int64_t example, int64_t edge) const {
     return [row = source_row(example, edge), weight = weight(edge)](int64_t, int64_t offset) {
-      return std::array<X, 1>{X::load(row + offset) * weight};
+      return Data<X>{X::load(row + offset) * weight};
     };
   }
   void prefetch_ids(int64_t edge) const {
@@ -74,6 +78,7 @@ struct Messages {
   }
 
   Segments sources;
+  const int64_t* data_examples;
   const T *data, *weights;
 };
 
@@ -86,13 +91,18 @@ struct MessageGradients {
     return coefficients + (example * targets.num_segments + targets.ids[edge]) * vectors;
   }
   auto gradient(int64_t example, int64_t edge) const {
-    return
-        [this, own = coefficients_of(example, edge), message = messages.row(example, edge)](
-            int64_t v, int64_t offset) { return reducer.map(own[v], message(v, offset).data()); };
+    return [this, own = coefficients_of(example, edge), message = messages.row(example, edge)](
+               int64_t v, int64_t offset) {
+      if constexpr (kElementArrays<R> > 0) {
+        return reducer.map(own[v], message(v, offset));
+      } else {
+        return reducer.map(own[v], Nothing());
+      }
+    };
   }
   auto row(int64_t example, int64_t edge) const {
     return [of = gradient(example, edge), weight = messages.weight(edge)](
-               int64_t v, int64_t offset) { return std::array<X, 1>{of(v, offset) * weight}; };
+               int64_t v, int64_t offset) { return Data<X>{of(v, offset) * weight}; };
   }
   void prefetch_ids(int64_t edge) const {
     prefetch_near(targets.ids + edge, 0);
@@ -100,7 +110,7 @@ struct MessageGradients {
   }
   void prefetch(int64_t example, int64_t edge) const {
     jaxops::prefetch(coefficients_of(example, edge), vectors);
-    if constexpr (R::kElements > 0) messages.prefetch(example, edge);
+    if constexpr (kElementArrays<R> > 0) messages.prefetch(example, edge);
   }
 
   R reducer;
@@ -110,22 +120,32 @@ struct MessageGradients {
   int64_t vectors;
 };
 
-constexpr int64_t kNotStored = -1;
+// Adds up the gradients that the edges send back to each row of the data.
+template <class M>
+struct DataGradientSum : Sum<M> {
+  JAXOPS_USING_MATH;
+  JAXOPS_NAMED(GroupResults, ddata);
+  Nothing finish(const Number& sum, Nothing, GroupResults& results) const {
+    results.ddata = M::down(sum);
+    return {};
+  }
+};
 
 template <template <class> class ReducerFor>
 void gather_and_reduce(const Call& call, Variant variant) {
   const Edges edges(call);
-  dispatch_on_width<ReducerFor>(call, edges.by_target.width, [&](auto math, Team& team) {
-    using M = decltype(math);
-    const BoundReducer<ReducerFor<M>> bound(call, {variant, 0, -1}, kNotStored,
-                                            edges.target_elements());
-    SegmentRunner(team, bound, edges.by_target, Messages<M>(call, edges)).run();
-  });
+  dispatch_on_width<ReducerFor>(
+      call, edges.data.dtype, edges.by_target.width, [&](auto math, Team& team) {
+        using M = decltype(math);
+        const BoundReducer<ReducerFor<M>> bound(call, {variant, kSegments}, kNotStored,
+                                                edges.target_elements());
+        SegmentRunner(team, bound, edges.by_target, Messages<M>(call, edges)).run();
+      });
 }
 
 template <class R, class F>
 void with_message_gradients(const Call& call, const Edges& edges, Team& team, F use) {
-  const BoundReducer<R> bound(call, {kUsual, 0, -1}, kNotStored, edges.target_elements(), 1);
+  const BoundReducer<R> bound(call, {kUsual, kSegments}, kNotStored, edges.target_elements());
   const Messages<typename R::Math> messages(call, edges);
   SegmentRunner runner(team, bound, edges.by_target, messages);
   const int64_t vectors = Columns<R::Math::N>{edges.by_target.width}.vectors();
@@ -136,13 +156,15 @@ void with_message_gradients(const Call& call, const Edges& edges, Team& team, F 
 template <template <class> class ReducerFor>
 void data_gradient(const Call& call) {
   const Edges edges(call);
-  dispatch_on_width<ReducerFor>(call, edges.by_target.width, [&](auto math, Team& team) {
-    using M = decltype(math);
-    const BoundReducer<Sum<M>> sum(call, {kUsual, 0, -1}, kNotStored, edges.source_elements());
-    with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
-      SegmentRunner(team, sum, edges.by_source, dmessages).run();
-    });
-  });
+  dispatch_on_width<ReducerFor>(
+      call, edges.data.dtype, edges.by_target.width, [&](auto math, Team& team) {
+        using M = decltype(math);
+        const BoundReducer<DataGradientSum<M>> sum(call, {kUsual, kSegments}, kNotStored,
+                                                   edges.source_elements());
+        with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
+          SegmentRunner(team, sum, edges.by_source, dmessages).run();
+        });
+      });
 }
 
 template <class R>
@@ -156,7 +178,7 @@ JAXOPS_LOOP void dot_with_sources(const MessageGradients<R> dmessages, int64_t e
   for (int64_t edge = begin; edge < end; ++edge) {
     if (N > 1 && edge + kRowsAhead < end && dmessages.targets.ids[edge + kRowsAhead] >= 0) {
       dmessages.prefetch(example, edge + kRowsAhead);
-      if constexpr (R::kElements == 0) dmessages.messages.prefetch(example, edge + kRowsAhead);
+      if constexpr (kElementArrays<R> == 0) dmessages.messages.prefetch(example, edge + kRowsAhead);
     }
     X sum = 0;
     if (dmessages.targets.ids[edge] >= 0) {
@@ -165,8 +187,8 @@ JAXOPS_LOOP void dot_with_sources(const MessageGradients<R> dmessages, int64_t e
       for (int64_t v = 0; v < columns.vectors(); ++v) {
         const X share = gradient(v, columns.offset(v));
         X term = share * X::load(source + columns.offset(v));
-        // An edge that loses to the extreme may be infinite.
-        if constexpr (R::kElements > 0) term = zero_unless(share != 0, term);
+        // An edge that falls short of the extreme may be infinite.
+        if constexpr (kElementArrays<R> > 0) term = zero_unless(share != 0, term);
         sum = sum + (v + 1 < columns.vectors() ? term : zero_unless(is_new, term));
       }
     }
@@ -180,9 +202,9 @@ template <template <class> class ReducerFor>
 void weights_gradient(const Call& call) {
   const Edges edges(call);
   const Segments& segments = edges.by_target;
-  dispatch_on_width<ReducerFor>(call, segments.width, [&](auto math, Team& team) {
+  dispatch_on_width<ReducerFor>(call, edges.data.dtype, segments.width, [&](auto math, Team& team) {
     using M = decltype(math);
-    auto* dweights = call.results.at(0).as<typename M::T>({segments.all_rows()});
+    auto* dweights = call.result("dweights").as<typename M::T>({segments.all_rows()});
     with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
       team.run_ranges(segments.all_rows(), segments.width, [&](int64_t first, int64_t last) {
         for_each_example(first, last, segments.rows,

@@ -1,4 +1,5 @@
-// The kernels that reduce or clip over axes. The gradient of a product is in scans.cc.
+// The kernels that reduce or clip over axes. The gradient of a product is a scan: see
+// scan/kernels.cc.
 #include "reduce/slices.h"
 #include "rules/clipping.h"
 #include "rules/exponentials.h"

@@ -4,7 +4,7 @@
 // slices are also cut into pieces, by shape alone, whose states are merged in order.
 #pragma once
 
-#include "rules/reducer_base.h"
+#include "rules/bound_reducer.h"
 #include "runtime/dispatch.h"
 #include "runtime/view.h"
 
@@ -64,13 +64,13 @@ class ColumnLayout {
     for (int64_t t = begin; t < end; ++t) {
       for (int64_t v = 0; v < columns.vectors(); ++v) {
         const int64_t at = start + t * stride + columns.offset(v);
-        bound.reducer.map(coefficients[v], bound.load(at).data()).store(bound.output + at, policy);
+        bound.reducer.map(coefficients[v], bound.load(at)).store(bound.output + at, policy);
       }
     }
   }
 
  private:
-  static constexpr int64_t kRowsAtOnce = R::kRun ? 8 : 4 / std::max(R::kElements, 1);
+  static constexpr int64_t kRowsAtOnce = R::kRun ? 8 : 4 / std::max(kElementArrays<R>, 1);
 
   Columns<kLanes> columns(int64_t block) const { return {strips_.size(block % strips_.count())}; }
   int64_t first_slice(int64_t block) const {
@@ -149,20 +149,19 @@ class RowLayout {
       const int64_t upcoming =
           is_cached ? kLanes * view_.length * sizeof(typename R::T) : kPrefetchBytes;
       for (int lane = 0; lane < slices; ++lane) {
-        const Coefficients coefficients = is_interleaved_
-                                              ? interleaved(*coefficients, lane)
-                                              : broadcast_lane<Coefficients>(*coefficients, lane);
+        const Coefficients own = is_interleaved_
+                                     ? interleaved(*coefficients, lane)
+                                     : broadcast_lane<Coefficients>(*coefficients, lane);
         const int64_t first = first_vector(starts, lane, begin), inner = view_.inner;
         for (int64_t v = 0; v < columns.vectors(); ++v) {
           const int64_t at = first + columns.offset(v) * inner;
-          bound.reducer.map(coefficients, bound.load(at, upcoming).data())
-              .store(bound.output + at, policy);
+          bound.reducer.map(own, bound.load(at, upcoming)).store(bound.output + at, policy);
         }
       }
       return;
     }
     for (int64_t t = begin; t < end; ++t) {
-      const X outputs = bound.reducer.map(*coefficients, gather(starts, t).data());
+      const X outputs = bound.reducer.map(*coefficients, gather(starts, t));
       for (int lane = 0; lane < slices; ++lane) {
         bound.output[starts[lane] + t * view_.inner] = outputs[lane];
       }
@@ -211,12 +210,10 @@ class RowLayout {
   }
 
   auto gather(const Starts& starts, int64_t t) const {
-    std::array<X, R::kElements> values;
-    unroll<R::kElements>([&](auto i) {
+    return generate_fields<typename R::Elements>([&](int i) {
       const auto* row = bound_.elements[i] + t * view_.inner;
-      values[i] = X::generate([&](int lane) { return row[starts[lane]]; });
+      return X::generate([&](int lane) { return row[starts[lane]]; });
     });
-    return values;
   }
 
   // Leaves the merge of all lanes of states[i] in lane i of states[0].
@@ -298,11 +295,11 @@ void run_layout(Team& team, const R& reducer, const Layout& layout, int64_t leng
 
 template <template <class> class ReducerFor>
 void reduce_slices(const Call& call, Variant variant) {
-  const View view(call.inputs.at(0));
-  const Settings settings{variant, double(call.options.at(0)), double(view.length)};
-  dispatch<ReducerFor>(call, [&](auto math, Team& team) {
+  const Buffer& x = call.operand("x");
+  const View view(x);
+  dispatch<ReducerFor>(call, x.dtype, [&](auto math, Team& team) {
     using R = ReducerFor<decltype(math)>;
-    const BoundReducer<R> bound(call, settings, view.elements(), view.slices());
+    const BoundReducer<R> bound(call, {variant, kSlices}, view.elements(), view.slices());
     if (view.inner >= kLanes) {
       run_layout(team, bound.reducer, ColumnLayout<R>(bound, view), view.length);
     } else {

@@ -1,20 +1,27 @@
-// The rules of clipping. Each slice is given its bound.
+// The reducers of clipping. Each slice is given its bound.
 #pragma once
 
 #include "rules/reducers.h"
 
 namespace jaxops {
 
-// What clipping does to a slice with this sum of squares.
+template <class X>
+JAXOPS_NAMED(Bound, bound);
+
+inline void read_clip_options(const Call& call, Settings& settings) {
+  settings.norm_divisor = call.option<double>("norm_divisor");
+}
+
+// The two factors that clip a slice with this sum of squares, and what decided them.
 template <class M>
 struct ClipFactors {
   JAXOPS_USING_MATH;
 
   ClipFactors(const Number& squares, const X& bound, const Settings& settings) {
     const Number norm = sqrt(squares);
-    divisor = settings.option ? std::max(settings.length, 1.0) : 1;
+    divisor = settings.norm_divisor;
     // Compared once rounded, as a caller would see it.
-    const X measure = M::down(settings.option ? norm / divisor : norm);
+    const X measure = M::down(divisor == 1 ? norm : norm / divisor);
     const X zero_if_finite = M::down(squares * 0.0);
     const auto faulty = (is_nan(zero_if_finite) & (bound != kInfinity<T>)) | ~(bound >= 0);
     fault = zero_unless(faulty, X(kNaN<T>));
@@ -41,25 +48,31 @@ struct ClipFactors {
 template <class M>
 struct ClipByNorm : SquaredNorm<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kGiven = 1, kResults = 0;
+  using GroupInputs = Bound<X>;
+  using GroupResults = Nothing;
+  static constexpr std::string_view kOutput = "value";
+  static constexpr auto read_options = read_clip_options;
   struct Coefficients {
     X first, second;
     auto fields() { return std::tie(first, second); }
   };
-  Coefficients finish(const Number& squares, const X* bound, X*) const {
-    const ClipFactors<M> factors(squares, bound[0], this->settings);
+  Coefficients finish(const Number& squares, const GroupInputs& group, Nothing) const {
+    const ClipFactors<M> factors(squares, group.bound, this->settings);
     return {factors.first, factors.second};
   }
-  X map(const Coefficients& coefficients, const X* x) const {
-    return x[0] * coefficients.first * coefficients.second;
+  X map(const Coefficients& coefficients, const Data<X>& element) const {
+    return element.x * coefficients.first * coefficients.second;
   }
 };
 
-// Its elements are the data and the gradient, and its result is the gradient of the bound.
 template <class M>
 struct ClipByNormBp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kElements = 2, kGiven = 1, kResults = 1, kHazards = Reducer<M>::kIfDouble;
+  using Elements = DataAndGrad<X>;
+  using GroupInputs = Bound<X>;
+  JAXOPS_NAMED(GroupResults, dbound);
+  static constexpr int kHazards = Reducer<M>::kIfDouble;
+  static constexpr auto read_options = read_clip_options;
   struct State {
     Number squares, dot;
     auto fields() { return std::tie(squares, dot); }
@@ -70,24 +83,25 @@ struct ClipByNormBp : Reducer<M> {
     auto fields() { return std::tie(is_clipped, inverse_scale, along, first, second); }
   };
   State start() const { return {0.0, 0.0}; }
-  void add(State& state, const X* x) const {
-    const Number data = M::up(x[0]);
-    state = {state.squares + data * data, state.dot + data * M::up(x[1])};
+  void add(State& state, const Elements& element) const {
+    const Number data = M::up(element.x);
+    state = {state.squares + data * data, state.dot + data * M::up(element.grad)};
   }
   void merge(State& state, const State& other) const {
     state = {state.squares + other.squares, state.dot + other.dot};
   }
-  Coefficients finish(const State& state, const X* bound, X* results) const {
-    const ClipFactors<M> factors(state.squares, bound[0], this->settings);
+  Coefficients finish(const State& state, const GroupInputs& group, GroupResults& results) const {
+    const ClipFactors<M> factors(state.squares, group.bound, this->settings);
     const Number along = state.dot * factors.inverse_norm;
-    results[0] = zero_unless(factors.is_clipped, M::down(along * factors.divisor)) + factors.fault;
+    results.dbound =
+        zero_unless(factors.is_clipped, M::down(along * factors.divisor)) + factors.fault;
     const X scale = scale_of(M::down(state.squares * factors.inverse_norm));
     const X scaled_along = M::down(along * factors.inverse_norm * M::up(scale));
     return {factors.is_clipped, 1 / scale, scaled_along, factors.first, factors.second};
   }
-  X map(const Coefficients& s, const X* x) const {
-    const X projection = zero_unless(s.is_clipped, x[0] * s.inverse_scale * s.along);
-    return (x[1] - projection) * s.first * s.second;
+  X map(const Coefficients& c, const Elements& element) const {
+    const X projection = zero_unless(c.is_clipped, element.x * c.inverse_scale * c.along);
+    return (element.grad - projection) * c.first * c.second;
   }
 };
 

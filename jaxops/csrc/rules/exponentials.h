@@ -1,4 +1,4 @@
-// The rules of logsumexp and the softmaxes.
+// The reducers of logsumexp and the softmaxes.
 #pragma once
 
 #include "rules/reducers.h"
@@ -68,21 +68,21 @@ struct ShiftedSum {
 template <class M>
 struct LogSumExp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 3;
+  JAXOPS_NAMED(GroupResults, value, peak, rest);
   static constexpr int kRun = kExpRun;
   static constexpr ColumnFold kColumnFold = kGathered;
   using State = ShiftedSum<M>;
   State start() const { return State::empty(); }
-  void add(State& state, const X* x) const { state.add(x[0]); }
+  void add(State& state, const Data<X>& element) const { state.add(element.x); }
   template <class Load>
   void add_run(State& state, int count, Load load) const {
     state.add_run(count, load);
   }
   void merge(State& state, const State& other) const { state.merge(other); }
-  Nothing finish(const State& state, const X*, X* results) const {
-    results[0] = state.value();
-    results[1] = select(state.is_empty(), -kInfinity<T>, state.peak);
-    results[2] = max(0, convert<T>(state.rest));
+  Nothing finish(const State& state, Nothing, GroupResults& results) const {
+    results.value = state.value();
+    results.peak = select(state.is_empty(), -kInfinity<T>, state.peak);
+    results.rest = max(0, convert<T>(state.rest));
     return {};
   }
 };
@@ -91,7 +91,8 @@ struct LogSumExp : Reducer<M> {
 template <class M>
 struct UnshiftedLogSumExp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 3, kRun = kExpRun, kHazards = FE_OVERFLOW;
+  using GroupResults = typename LogSumExp<M>::GroupResults;
+  static constexpr int kRun = kExpRun, kHazards = FE_OVERFLOW;
   struct State {
     X peak;
     D sum;
@@ -111,13 +112,13 @@ struct UnshiftedLogSumExp : Reducer<M> {
   void merge(State& state, const State& other) const {
     state = {max(other.peak, state.peak), state.sum + other.sum};
   }
-  Nothing finish(const State& state, const X*, X* results) const {
+  Nothing finish(const State& state, Nothing, GroupResults& results) const {
     const D own_term = convert<double>(flushed_exp(state.peak));
     const ShiftedSum<M> shifted{state.peak, max(0, state.sum / own_term - 1)};
     // Taking 1 away has cost the digits that a result near zero would need.
     const auto is_near_zero = (abs(state.peak) < 1) & (convert<T>(shifted.rest) < T(0.5));
     raise_overflow_if(is_near_zero | (state.peak < -40) | (state.peak > 64));
-    return LogSumExp<M>().finish(shifted, nullptr, results);
+    return LogSumExp<M>().finish(shifted, Nothing(), results);
   }
 };
 
@@ -127,30 +128,31 @@ struct SliceLogSumExp : std::conditional_t<M::kCareful, LogSumExp<M>, UnshiftedL
 template <class M>
 struct LogSumExpBp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kGiven = 4;
+  JAXOPS_NAMED(GroupInputs, grad, peak, rest);
   struct Coefficients {
     X peak, factor;
     auto fields() { return std::tie(peak, factor); }
   };
-  Coefficients finish(Nothing, const X* given, X*) const {
-    return {max(ShiftedSum<M>::kLowest, given[2]), given[0] / (given[3] + 1)};
+  Coefficients finish(Nothing, const GroupInputs& group, Nothing) const {
+    return {max(ShiftedSum<M>::kLowest, group.peak), group.grad / (group.rest + 1)};
   }
-  X map(const Coefficients& coefficients, const X* x) const {
+  X map(const Coefficients& coefficients, const Data<X>& element) const {
     // `min` takes the NaN of inf - inf to zero. A NaN in the data is in the factor too.
-    return flushed_exp(min(x[0] - coefficients.peak, 0)) * coefficients.factor;
+    return flushed_exp(min(element.x - coefficients.peak, 0)) * coefficients.factor;
   }
 };
 
 template <class M>
 struct ShiftedSoftmax : LogSumExp<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 0;
+  using GroupResults = Nothing;
+  static constexpr std::string_view kOutput = "value";
   using Coefficients = typename LogSumExpBp<M>::Coefficients;
-  Coefficients finish(const ShiftedSum<M>& state, const X*, X*) const {
+  Coefficients finish(const ShiftedSum<M>& state, Nothing, Nothing) const {
     return {state.peak, convert<T>(inverse_or_zero(state.rest + 1))};
   }
-  X map(const Coefficients& coefficients, const X* x) const {
-    return LogSumExpBp<M>().map(coefficients, x);
+  X map(const Coefficients& coefficients, const Data<X>& element) const {
+    return LogSumExpBp<M>().map(coefficients, element);
   }
 };
 
@@ -158,53 +160,68 @@ struct ShiftedSoftmax : LogSumExp<M> {
 template <class M>
 struct UnshiftedSoftmax : Sum<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 0, kHazards = kOverflowHazards;
+  using GroupResults = Nothing;
+  static constexpr std::string_view kOutput = "value";
+  static constexpr int kHazards = kOverflowHazards;
   static constexpr ColumnFold kColumnFold = kMerged;
   using Coefficients = X;
-  void add(Number& sum, const X* x) const { sum = sum + M::up(exp_if_moderate(x[0])); }
-  Coefficients finish(const Number& sum, const X*, X*) const {
+  void add(Number& sum, const Data<X>& element) const {
+    sum = sum + M::up(exp_if_moderate(element.x));
+  }
+  Coefficients finish(const Number& sum, Nothing, Nothing) const {
     return M::down(select(sum == 0, 1, sum));
   }
   // A product with the inverse would not give exactly 1 for a lone row.
-  X map(const Coefficients& sum, const X* x) const { return exp_if_moderate(x[0]) / sum; }
+  X map(const Coefficients& sum, const Data<X>& element) const {
+    return exp_if_moderate(element.x) / sum;
+  }
 };
 
 template <class M>
 struct Softmax : std::conditional_t<M::kCareful, ShiftedSoftmax<M>, UnshiftedSoftmax<M>> {};
 
-// Its elements are the softmax and its gradient.
+// The backward rules of the softmaxes read the forward rule's result.
+template <class X>
+JAXOPS_NAMED(ValueAndGrad, value, grad);
+
 template <class M>
 struct SoftmaxBp : Sum<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kElements = 2, kResults = 0, kHazards = kNoHazards;
+  using Elements = ValueAndGrad<X>;
+  using GroupResults = Nothing;
+  static constexpr int kHazards = kNoHazards;
   using Coefficients = X;
-  void add(Number& sum, const X* x) const { sum = sum + M::up(x[0] * x[1]); }
-  Coefficients finish(const Number& sum, const X*, X*) const { return M::down(sum); }
-  X map(const Coefficients& mean_grad, const X* x) const { return x[0] * (x[1] - mean_grad); }
+  void add(Number& sum, const Elements& element) const {
+    sum = sum + M::up(element.value * element.grad);
+  }
+  Coefficients finish(const Number& sum, Nothing, Nothing) const { return M::down(sum); }
+  X map(const Coefficients& mean_grad, const Elements& element) const {
+    return element.value * (element.grad - mean_grad);
+  }
 };
 
 template <class M>
 struct LogSoftmax : LogSumExp<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 0;
+  using GroupResults = Nothing;
+  static constexpr std::string_view kOutput = "value";
   static constexpr T kDropped = -kInfinity<T>;
   struct Coefficients {
     X peak, log_of_sum;
     auto fields() { return std::tie(peak, log_of_sum); }
   };
-  Coefficients finish(const ShiftedSum<M>& state, const X*, X*) const {
+  Coefficients finish(const ShiftedSum<M>& state, Nothing, Nothing) const {
     return {state.peak, zero_unless(~state.is_empty(), state.log_of_sum())};
   }
-  X map(const Coefficients& coefficients, const X* x) const {
-    return gap_below(x[0], coefficients.peak) - coefficients.log_of_sum;
+  X map(const Coefficients& coefficients, const Data<X>& element) const {
+    return gap_below(element.x, coefficients.peak) - coefficients.log_of_sum;
   }
 };
 
-// Its elements are the log-softmax and its gradient.
 template <class M>
 struct LogSoftmaxBp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kElements = 2;
+  using Elements = ValueAndGrad<X>;
   struct State {
     D grads;
     Count has_weight;  // a mask: not all of the group is -inf
@@ -215,17 +232,18 @@ struct LogSoftmaxBp : Reducer<M> {
     auto fields() { return std::tie(grads, has_weight); }
   };
   State start() const { return {0, 0}; }
-  void add(State& state, const X* x) const {
-    merge(state, {convert<double>(x[1]), x[0] != -kInfinity<T>});
+  void add(State& state, const Elements& element) const {
+    merge(state, {convert<double>(element.grad), element.value != -kInfinity<T>});
   }
   void merge(State& state, const State& other) const {
     state = {state.grads + other.grads, state.has_weight | other.has_weight};
   }
-  Coefficients finish(const State& state, const X*, X*) const {
+  Coefficients finish(const State& state, Nothing, Nothing) const {
     return {convert<T>(state.grads), state.has_weight};
   }
-  X map(const Coefficients& coefficients, const X* x) const {
-    return zero_unless(coefficients.has_weight, x[1] - flushed_exp(x[0]) * coefficients.grads);
+  X map(const Coefficients& coefficients, const Elements& element) const {
+    return zero_unless(coefficients.has_weight,
+                       element.grad - flushed_exp(element.value) * coefficients.grads);
   }
 };
 

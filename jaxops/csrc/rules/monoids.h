@@ -1,4 +1,4 @@
-// The rules of the inclusive scans.
+// The monoids of the inclusive scans.
 //
 // `advance` takes a State one step on, and `value` is its output. Every gradient is a linear
 // recurrence run backwards: `retreat` takes its carry one step back, using the Residual that
@@ -11,13 +11,17 @@
 
 namespace jaxops {
 
+template <class X>
+JAXOPS_NAMED(DataGradient, dx);
+
 template <class M>
 struct Monoid {
-  static constexpr int kInputs = 1;          // of the forward pass
-  static constexpr int kBackwardInputs = 2;  // those, then the gradient
-  static constexpr int kGradients = 1;
+  using Inputs = Data<typename M::X>;                 // of one forward step
+  using BackwardInputs = DataAndGrad<typename M::X>;  // those, then the gradient if steps have one
+  using Gradients = DataGradient<typename M::X>;
+  // The operand, if any, that has a value for each sequence. `start` and `seed` are given it.
+  static constexpr std::string_view kSequenceInput = "";
   static constexpr bool kCarryNeedsResiduals = false;  // the gradients always do
-  static constexpr bool kIsGiven = false;  // whether each sequence has an input for start and seed
   static constexpr typename M::T kIdentity = 0;
   using Number = typename M::Number;
   static Number seed(const typename M::X&) { return 0.0; }
@@ -31,8 +35,9 @@ struct RunningSum : Monoid<M> {
   using State = Number;
   using Summary = RunningSum;
   static State start(const X&) { return 0.0; }
-  static Nothing advance(State& sum, const X* x) {
-    sum = sum + M::up(x[0]);
+  template <class Step>
+  static Nothing advance(State& sum, const Step& step) {
+    sum = sum + M::up(step.x);
     return {};
   }
   static X value(const State& sum) { return M::down(sum); }
@@ -49,16 +54,21 @@ struct RunningProduct : Monoid<M> {
   using Summary = RunningProduct;
   using Residual = Number;  // the product before this step
   static State start(const X&) { return 1.0; }
-  static Residual advance(State& product, const X* x) {
-    return std::exchange(product, M::product(M::factor(x[0]), product));
+  template <class Step>
+  static Residual advance(State& product, const Step& step) {
+    return std::exchange(product, M::product(M::factor(step.x), product));
   }
   static X value(const State& product) { return M::down_quietly(product); }
   static void join(State& product, const State& chunk) { product = M::product(chunk, product); }
-  static Number gain(const Residual&, const X* x) { return M::factor(x[0]); }
-  static void retreat(Number& carry, const Residual& before, const X* x, X* dx) {
-    const Number after = carry + M::factor(x[1]);
-    dx[0] = M::down_quietly(M::product(before, after));
-    carry = M::product(M::factor(x[0]), after);
+  template <class Step>
+  static Number gain(const Residual&, const Step& step) {
+    return M::factor(step.x);
+  }
+  static void retreat(Number& carry, const Residual& before, const DataAndGrad<X>& step,
+                      DataGradient<X>& gradients) {
+    const Number after = carry + M::factor(step.grad);
+    gradients.dx = M::down_quietly(M::product(before, after));
+    carry = M::product(M::factor(step.x), after);
   }
 };
 
@@ -66,12 +76,13 @@ struct RunningProduct : Monoid<M> {
 template <class M>
 struct WholeProduct : RunningProduct<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kBackwardInputs = 1;
-  static constexpr bool kIsGiven = true;
+  using BackwardInputs = Data<X>;
+  static constexpr std::string_view kSequenceInput = "grad";
   static Number seed(const X& grad) { return M::factor(grad); }
-  static void retreat(Number& after, const Number& before, const X* x, X* dx) {
-    dx[0] = M::down_quietly(M::product(before, after));
-    after = M::product(M::factor(x[0]), after);
+  static void retreat(Number& after, const Number& before, const Data<X>& step,
+                      DataGradient<X>& gradients) {
+    gradients.dx = M::down_quietly(M::product(before, after));
+    after = M::product(M::factor(step.x), after);
   }
 };
 
@@ -87,16 +98,22 @@ struct RunningLogSumExp : Monoid<M> {
     X decay, weight, total;
   };
   static State start(const X&) { return State::empty(); }
-  static Residual advance(State& sum, const X* x) {
-    const auto step = sum.add(x[0]);
-    return {step.decay, step.weight, convert<T>(sum.rest) + 1};
+  template <class Step>
+  static Residual advance(State& sum, const Step& step) {
+    const auto shares = sum.add(step.x);
+    return {shares.decay, shares.weight, convert<T>(sum.rest) + 1};
   }
   static X value(const State& sum) { return sum.value(); }
   static void join(State& sum, const State& chunk) { sum.merge(chunk); }
-  static Number gain(const Residual& residual, const X*) { return M::up(residual.decay); }
-  static void retreat(Number& carry, const Residual& residual, const X* x, X* dx) {
-    const Number after = carry + M::up(zero_unless(residual.total != 0, x[1] / residual.total));
-    dx[0] = residual.weight * M::down(after);
+  template <class Step>
+  static Number gain(const Residual& residual, const Step&) {
+    return M::up(residual.decay);
+  }
+  static void retreat(Number& carry, const Residual& residual, const DataAndGrad<X>& step,
+                      DataGradient<X>& gradients) {
+    const Number after =
+        carry + M::up(zero_unless(residual.total != 0, step.grad / residual.total));
+    gradients.dx = residual.weight * M::down(after);
     carry = M::up(residual.decay) * after;
   }
 };
@@ -105,44 +122,52 @@ struct RunningLogSumExp : Monoid<M> {
 template <class M>
 struct Recurrence : Monoid<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kInputs = 2, kBackwardInputs = 3, kGradients = 2;
-  static constexpr bool kIsGiven = true;
+  JAXOPS_NAMED(Inputs, a, b);
+  JAXOPS_NAMED(BackwardInputs, a, b, grad);
+  JAXOPS_NAMED(Gradients, da, db);
+  static constexpr std::string_view kSequenceInput = "initial";
   // What decays below the range of doubles is lost to float32 data in any case.
   static constexpr int kHazards = M::kIsDouble ? kRangeHazards : kOverflowHazards;
   using State = Number;
   using Residual = Number;  // the state before this step
   static State start(const X& initial) { return M::up(initial); }
-  static Residual advance(State& h, const X* x) {
-    return std::exchange(h, erasing_product(M::up(x[0]), h) + M::up(x[1]));
+  template <class Step>
+  static Residual advance(State& h, const Step& step) {
+    return std::exchange(h, erasing_product(M::up(step.a), h) + M::up(step.b));
   }
   static X value(const State& h) { return M::down(h); }
 
   struct Summary {
-    static constexpr int kInputs = 2;
+    using Inputs = typename Recurrence::Inputs;
     using X = typename M::X;
     struct State {
       Number gain, h;
       auto fields() { return std::tie(gain, h); }
     };
     static State start(const X&) { return {1.0, 0.0}; }
-    static void advance(State& state, const X* x) {
-      state.gain = erasing_product(M::up(x[0]), state.gain);
-      Recurrence::advance(state.h, x);
+    template <class Step>
+    static void advance(State& state, const Step& step) {
+      state.gain = erasing_product(M::up(step.a), state.gain);
+      Recurrence::advance(state.h, step);
     }
   };
   static void join(State& h, const typename Summary::State& chunk) {
     h = erasing_product(chunk.gain, h) + chunk.h;
   }
 
-  static Number gain(const Residual&, const X* x) { return M::up(x[0]); }
+  template <class Step>
+  static Number gain(const Residual&, const Step& step) {
+    return M::up(step.a);
+  }
   static Number amplify(const Number& gain, const Number& carry) {
     return erasing_product(gain, carry);
   }
-  static void retreat(Number& carry, const Residual& before, const X* x, X* gradients) {
-    const Number adjoint = carry + M::up(x[2]);
-    gradients[0] = M::down(product_or_zero(adjoint, before));
-    gradients[1] = M::down(adjoint);
-    carry = erasing_product(M::up(x[0]), adjoint);
+  static void retreat(Number& carry, const Residual& before, const BackwardInputs& step,
+                      Gradients& gradients) {
+    const Number adjoint = carry + M::up(step.grad);
+    gradients.da = M::down(product_or_zero(adjoint, before));
+    gradients.db = M::down(adjoint);
+    carry = erasing_product(M::up(step.a), adjoint);
   }
 };
 

@@ -1,5 +1,5 @@
-// The rules of the reductions. Their results are those of the classes in _ops/reducers.py, and a
-// backward reducer is given the output's gradient, then those results if there are several.
+// The reducers of sums, products, extremes, norms and moments. The names of their results are those
+// of the residuals in _numerics/reducers.py.
 #pragma once
 
 #include "rules/reducer_base.h"
@@ -17,13 +17,14 @@ JAXOPS_INLINE Lanes<T, N> scale_of(const Lanes<T, N>& magnitude) {
 template <class M>
 struct Sum : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 1, kHazards = Reducer<M>::kIfDouble & kOverflowHazards;
+  static constexpr int kHazards = Reducer<M>::kIfDouble & kOverflowHazards;
+  using GroupResults = Value<X>;
   using State = Number;
   State start() const { return 0.0; }
-  void add(State& sum, const X* x) const { sum = sum + M::up(x[0]); }
+  void add(State& sum, const Data<X>& element) const { sum = sum + M::up(element.x); }
   void merge(State& sum, const State& other) const { sum = sum + other; }
-  Nothing finish(const State& sum, const X*, X* results) const {
-    results[0] = M::down(sum);
+  Nothing finish(const State& sum, Nothing, GroupResults& results) const {
+    results.value = M::down(sum);
     return {};
   }
 };
@@ -31,31 +32,33 @@ struct Sum : Reducer<M> {
 template <class M>
 struct SumBp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kElements = 0, kGiven = 1;
+  using Elements = Nothing;
+  using GroupInputs = Grad<X>;
   static constexpr bool kCoefficientsAreGrad = true;
   using Coefficients = X;
-  Coefficients finish(Nothing, const X* given, X*) const { return given[0]; }
-  X map(const Coefficients& coefficients, const X*) const { return coefficients; }
+  Coefficients finish(Nothing, const GroupInputs& group, Nothing) const { return group.grad; }
+  X map(const X& grad, Nothing) const { return grad; }
 };
 
 template <class M>
 struct Mean : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 2, kHazards = Sum<M>::kHazards;
+  static constexpr int kHazards = Sum<M>::kHazards;
+  JAXOPS_NAMED(GroupResults, value, divisor);
   struct State {
     Number sum;
     Count size;
   };
   State start() const { return {0.0, 0}; }
-  void add(State& state, const X* x) const { merge(state, {M::up(x[0]), 1}); }
+  void add(State& state, const Data<X>& element) const { merge(state, {M::up(element.x), 1}); }
   void merge(State& state, const State& other) const {
     state = {state.sum + other.sum, state.size + other.size};
   }
-  Nothing finish(const State& state, const X*, X* results) const {
+  Nothing finish(const State& state, Nothing, GroupResults& results) const {
     D divisor = max(M::counted(state.size), 1);
     if (this->settings.variant == kOverRoot) divisor = sqrt(divisor);
-    results[0] = M::down(state.sum / divisor);
-    results[1] = convert<T>(divisor);
+    results.value = M::down(state.sum / divisor);
+    results.divisor = convert<T>(divisor);
     return {};
   }
 };
@@ -63,21 +66,22 @@ struct Mean : Reducer<M> {
 template <class M>
 struct MeanBp : SumBp<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kGiven = 3;
+  JAXOPS_NAMED(GroupInputs, grad, divisor);
   static constexpr bool kCoefficientsAreGrad = false;
-  X finish(Nothing, const X* given, X*) const { return given[0] / given[2]; }
+  X finish(Nothing, const GroupInputs& group, Nothing) const { return group.grad / group.divisor; }
 };
 
 template <class M>
 struct Product : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 1, kHazards = kRangeHazards;
+  static constexpr int kHazards = kRangeHazards;
+  using GroupResults = Value<X>;
   using State = Number;
   State start() const { return 1.0; }
-  void add(State& product, const X* x) const { merge(product, M::factor(x[0])); }
+  void add(State& product, const Data<X>& element) const { merge(product, M::factor(element.x)); }
   void merge(State& product, const State& other) const { product = M::product(other, product); }
-  Nothing finish(const State& product, const X*, X* results) const {
-    results[0] = M::down_quietly(product);
+  Nothing finish(const State& product, Nothing, GroupResults& results) const {
+    results.value = M::down_quietly(product);
     return {};
   }
 };
@@ -86,7 +90,7 @@ struct Product : Reducer<M> {
 template <class M, bool kOfMagnitude>
 struct Extreme : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 2;
+  JAXOPS_NAMED(GroupResults, value, ties);
   static constexpr ColumnFold kColumnFold = kGathered;
   struct State {
     X peak;
@@ -94,8 +98,8 @@ struct Extreme : Reducer<M> {
     auto fields() { return std::tie(peak, ties); }
   };
   State start() const { return {kOfMagnitude ? 0 : -kInfinity<T>, 0}; }
-  void add(State& state, const X* x) const {
-    const X value = kOfMagnitude ? abs(x[0]) : x[0] * this->sign;
+  void add(State& state, const Data<X>& element) const {
+    const X value = kOfMagnitude ? abs(element.x) : element.x * this->sign;
     // A true mask is -1, and ORed into the peak it makes a NaN that `max` then keeps.
     state.ties = (state.ties & ~(value > state.peak)) - (value >= state.peak);
     state.peak = reinterpret<T>(bits_of(max(value, state.peak)) | is_nan(value));
@@ -104,11 +108,11 @@ struct Extreme : Reducer<M> {
     const X peak = reinterpret<T>(bits_of(max(other.peak, state.peak)) | is_nan(other.peak));
     state = {peak, (state.ties & (state.peak == peak)) + (other.ties & (other.peak == peak))};
   }
-  Nothing finish(const State& state, const X*, X* results) const {
-    const auto is_empty_segment = (state.ties == 0) & -Bits<T>{this->settings.of_segments()};
+  Nothing finish(const State& state, Nothing, GroupResults& results) const {
+    const auto is_empty_segment = (state.ties == 0) & -Bits<T>{this->settings.groups == kSegments};
     const X peak = select(is_empty_segment, std::numeric_limits<T>::lowest(), state.peak);
-    results[0] = select(is_nan(state.peak), kNaN<T>, peak * this->sign);
-    results[1] = M::template counted<T>(state.ties);
+    results.value = select(is_nan(state.peak), kNaN<T>, peak * this->sign);
+    results.ties = M::template counted<T>(state.ties);
     return {};
   }
 };
@@ -120,21 +124,21 @@ using NormMax = Extreme<M, true>;
 template <class M, bool kOfMagnitude>
 struct ExtremeBp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kGiven = 3;
+  JAXOPS_NAMED(GroupInputs, grad, value, ties);
   struct Coefficients {
     X extreme, share;
     auto fields() { return std::tie(extreme, share); }
   };
-  Coefficients finish(Nothing, const X* given, X*) const {
-    const X extreme = given[1];
-    const X share = given[0] / select(is_nan(extreme), extreme, max(given[2], 1));
+  Coefficients finish(Nothing, const GroupInputs& group, Nothing) const {
+    const X extreme = group.value;
+    const X share = group.grad / select(is_nan(extreme), extreme, max(group.ties, 1));
     return {extreme, kOfMagnitude ? zero_unless(extreme != 0, share) : share};
   }
-  X map(const Coefficients& coefficients, const X* x) const {
-    const auto wins =
-        ((kOfMagnitude ? abs(x[0]) : x[0]) == coefficients.extreme) | is_nan(coefficients.extreme);
-    const auto flip = bits_of(x[0]) & (kOfMagnitude ? kSignBit<T> : 0);
-    return zero_unless(wins, reinterpret<T>(bits_of(coefficients.share) ^ flip));
+  X map(const Coefficients& coefficients, const Data<X>& element) const {
+    const auto is_extreme = ((kOfMagnitude ? abs(element.x) : element.x) == coefficients.extreme) |
+                            is_nan(coefficients.extreme);
+    const auto flip = bits_of(element.x) & (kOfMagnitude ? kSignBit<T> : 0);
+    return zero_unless(is_extreme, reinterpret<T>(bits_of(coefficients.share) ^ flip));
   }
 };
 template <class M>
@@ -146,25 +150,27 @@ template <class M>
 struct SquaredNorm : Sum<M> {
   JAXOPS_USING_MATH;
   static constexpr int kHazards = Reducer<M>::kIfDouble;
-  void add(Number& sum, const X* x) const { sum = sum + M::up(x[0]) * M::up(x[0]); }
+  void add(Number& sum, const Data<X>& element) const {
+    sum = sum + M::up(element.x) * M::up(element.x);
+  }
 };
 
 template <class M>
 struct SquaredNormBp : SumBp<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kElements = 1;
-  X map(const X& grad, const X* x) const { return x[0] * grad * 2; }
+  using Elements = Data<X>;
+  X map(const X& grad, const Data<X>& element) const { return element.x * grad * 2; }
 };
 
 template <class M>
 struct Norm2 : SquaredNorm<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 3;
-  Nothing finish(const Number& squares, const X*, X* results) const {
+  JAXOPS_NAMED(GroupResults, value, scale, root);
+  Nothing finish(const Number& squares, Nothing, GroupResults& results) const {
     const Number norm = sqrt(squares);
-    results[0] = M::down(norm);
-    results[1] = scale_of(results[0]);
-    results[2] = M::down(norm / M::up(results[1]));
+    results.value = M::down(norm);
+    results.scale = scale_of(results.value);
+    results.root = M::down(norm / M::up(results.scale));
     return {};
   }
 };
@@ -172,16 +178,16 @@ struct Norm2 : SquaredNorm<M> {
 template <class M>
 struct Norm2Bp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kGiven = 4;
+  JAXOPS_NAMED(GroupInputs, grad, scale, root);
   struct Coefficients {
     X inverse_scale, factor;
     auto fields() { return std::tie(inverse_scale, factor); }
   };
-  Coefficients finish(Nothing, const X* given, X*) const {
-    return {1 / given[2], zero_unless(given[3] != 0, given[0] / given[3])};
+  Coefficients finish(Nothing, const GroupInputs& group, Nothing) const {
+    return {1 / group.scale, zero_unless(group.root != 0, group.grad / group.root)};
   }
-  X map(const Coefficients& coefficients, const X* x) const {
-    return x[0] * coefficients.inverse_scale * coefficients.factor;
+  X map(const Coefficients& coefficients, const Data<X>& element) const {
+    return element.x * coefficients.inverse_scale * coefficients.factor;
   }
 };
 
@@ -189,17 +195,21 @@ struct Norm2Bp : Reducer<M> {
 template <class M>
 struct Variance : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kResults = 5, kHazards = Reducer<M>::kIfDouble;
+  static constexpr int kHazards = Reducer<M>::kIfDouble;
+  JAXOPS_NAMED(GroupResults, value, scale, center, offset, factor);
   struct State {
     X origin;
     Count size;
     Number sum, squares;
     auto fields() { return std::tie(origin, size, sum, squares); }
   };
+  static void read_options(const Call& call, Settings& settings) {
+    settings.ddof = call.option<int64_t>("ddof");
+  }
   State start() const { return {0, 0, 0.0, 0.0}; }
-  void add(State& state, const X* x) const {
-    state.origin = select(state.size == 0, x[0], state.origin);
-    const Number distance = M::up(x[0]) - M::up(state.origin);
+  void add(State& state, const Data<X>& element) const {
+    state.origin = select(state.size == 0, element.x, state.origin);
+    const Number distance = M::up(element.x) - M::up(state.origin);
     state = {state.origin, state.size + 1, state.sum + distance,
              state.squares + distance * distance};
   }
@@ -220,20 +230,21 @@ struct Variance : Reducer<M> {
       state = moved_to(state, M::down(M::up(state.origin) + mean_distance(state)));
     }
   }
-  Nothing finish(const State& state, const X*, X* results) const {
+  Nothing finish(const State& state, Nothing, GroupResults& results) const {
     const Number distance = mean_distance(state);
-    const D weight = inverse_or_zero(max(M::counted(state.size) - this->settings.option, 0));
+    const D weight = inverse_or_zero(max(M::counted(state.size) - this->settings.ddof, 0));
     const Number variance = (state.squares - state.sum * distance) * weight;
     const Number stdev = sqrt(variance);
     const X mean = M::down(M::up(state.origin) + distance);
     const X scale = scale_of(max(abs(mean), M::down(stdev)));
     const bool is_stdev = this->settings.variant == kStdev;
-    const T undefined = this->settings.of_segments() ? 0 : kNaN<T>;
-    results[0] = select(convert<T>(weight) == 0, undefined, M::down(is_stdev ? stdev : variance));
-    results[1] = scale;
-    results[2] = mean / scale;
-    results[3] = M::down((M::up(state.origin) - M::up(mean) + distance) / M::up(scale));
-    results[4] = M::down((is_stdev ? inverse_or_zero(stdev) * M::up(scale) : 2.0) * weight);
+    const T undefined = this->settings.groups == kSegments ? 0 : kNaN<T>;
+    results.value =
+        select(convert<T>(weight) == 0, undefined, M::down(is_stdev ? stdev : variance));
+    results.scale = scale;
+    results.center = mean / scale;
+    results.offset = M::down((M::up(state.origin) - M::up(mean) + distance) / M::up(scale));
+    results.factor = M::down((is_stdev ? inverse_or_zero(stdev) * M::up(scale) : 2.0) * weight);
     return {};
   }
 };
@@ -241,17 +252,17 @@ struct Variance : Reducer<M> {
 template <class M>
 struct VarianceBp : Reducer<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kGiven = 6;
+  JAXOPS_NAMED(GroupInputs, grad, scale, center, offset, factor);
   struct Coefficients {
     X inverse_scale, center, offset, factor, grad;
     auto fields() { return std::tie(inverse_scale, center, offset, factor, grad); }
   };
-  Coefficients finish(Nothing, const X* given, X*) const {
-    const X unit = this->settings.variant == kStdev ? 1 : given[2];
-    return {1 / given[2], given[3], given[4], given[5] * unit, given[0]};
+  Coefficients finish(Nothing, const GroupInputs& group, Nothing) const {
+    const X unit = this->settings.variant == kStdev ? 1 : group.scale;
+    return {1 / group.scale, group.center, group.offset, group.factor * unit, group.grad};
   }
-  X map(const Coefficients& s, const X* x) const {
-    return (x[0] * s.inverse_scale - s.center - s.offset) * s.factor * s.grad;
+  X map(const Coefficients& c, const Data<X>& element) const {
+    return (element.x * c.inverse_scale - c.center - c.offset) * c.factor * c.grad;
   }
 };
 

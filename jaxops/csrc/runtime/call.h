@@ -3,9 +3,10 @@
 
 #include <cstdint>
 #include <initializer_list>
-#include <stdexcept>
+#include <string_view>
 #include <type_traits>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "runtime/team.h"
@@ -21,50 +22,62 @@ constexpr Dtype kDtypeOf = std::is_same_v<T, float>     ? Dtype::kFloat32
                            : std::is_same_v<T, uint8_t> ? Dtype::kBool
                                                         : Dtype::kOther;
 
+// Ends the call with the error "<subject> <fault>", which XLA passes on to Python.
+[[noreturn]] void refuse(std::string_view subject, std::string_view fault);
+
 inline int64_t checked_product(std::initializer_list<int64_t> sizes) {
   int64_t product = 1;
   for (const int64_t size : sizes) {
     if (size < 0 || __builtin_mul_overflow(product, size, &product)) {
-      throw std::invalid_argument("a size is out of range");
+      refuse("a size", "is out of range");
     }
   }
   return product;
 }
 
 struct Buffer {
+  std::string_view name;
   void* data;
   Dtype dtype;
   const int64_t* dims;
   int rank;
 
   // The size of the axis that has `trailing` axes after it.
-  int64_t dim(int trailing) const {
-    if (trailing >= rank) throw std::invalid_argument("an array has too few axes");
-    return dims[rank - 1 - trailing];
-  }
+  int64_t dim(int trailing) const;
   // The product of all axes but the last `trailing`.
-  int64_t leading(int trailing) const {
-    int64_t product = 1;
-    for (int axis = 0; axis < rank - trailing; ++axis) {
-      product = checked_product({product, dims[axis]});
-    }
-    return product;
-  }
+  int64_t leading(int trailing) const;
+
   // The only way to the data: the kernel says how much of it it will touch.
   template <class T>
   T* as(std::initializer_list<int64_t> shape) const {
-    if (dtype != kDtypeOf<T>) throw std::invalid_argument("an array has the wrong dtype");
-    if (leading(0) != checked_product(shape)) {
-      throw std::invalid_argument("an array has the wrong size");
-    }
+    if (dtype != kDtypeOf<T>) refuse(name, "has the wrong dtype");
+    if (leading(0) != checked_product(shape)) refuse(name, "has the wrong size");
     return static_cast<T*>(data);
   }
+
+  // For an operand that examples may share: which of its own examples each one of the batch reads.
+  // Its axes before the last `trailing` have size 1 or that of the same axis of `batched`.
+  std::vector<int64_t> shared_examples(int trailing, const Buffer& batched,
+                                       int batched_trailing) const;
 };
 
+struct Option {
+  std::string_view name;
+  std::variant<bool, int64_t, double> value;
+};
+
+// Everything goes by the name that `call_kernel` gave it in Python. A missing name is an error.
 struct Call {
-  std::vector<Buffer> inputs, results;
-  std::vector<int64_t> options;
+  std::vector<Buffer> operands, results;
+  std::vector<Option> options;
   Pool pool;
+
+  bool has_operand(std::string_view name) const;
+  const Buffer& operand(std::string_view name) const;
+  const Buffer& result(std::string_view name) const;
+  // T is bool, int64_t or double.
+  template <class T>
+  T option(std::string_view name) const;
 };
 
 using Kernel = void (*)(const Call&);

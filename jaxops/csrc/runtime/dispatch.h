@@ -6,10 +6,10 @@
 
 namespace jaxops {
 
-template <class T, int N, template <class> class Rule, class F>
+template <class T, int N, template <class> class RuleFor, class F>
 void run_carefully_if_needed(const Call& call, F& kernel) {
   using Quick = Math<T, N, false>;
-  constexpr int kHazards = Rule<Quick>::kHazards;
+  constexpr int kHazards = RuleFor<Quick>::kHazards;
   Team team(call.pool, kHazards);
   kernel(Quick(), team);
   if constexpr (kHazards != kNoHazards) {
@@ -20,21 +20,22 @@ void run_carefully_if_needed(const Call& call, F& kernel) {
   }
 }
 
-// Calls `kernel(Math(), team)` for the call's dtype: in doubles, and then in Extended numbers if
-// that met one of `Rule`'s hazards.
-template <template <class> class Rule, int N = kLanes, class F>
-void dispatch(const Call& call, F kernel) {
-  if (call.inputs.at(0).dtype == Dtype::kFloat32) {
-    run_carefully_if_needed<float, N, Rule>(call, kernel);
+// Calls `kernel(Math(), team)` for the data's dtype: in doubles, and then in extended numbers if
+// that met one of the rule's hazards. The rule is a reducer or a monoid.
+template <template <class> class RuleFor, int N = kLanes, class F>
+void dispatch(const Call& call, Dtype dtype, F kernel) {
+  if (dtype == Dtype::kFloat32) {
+    run_carefully_if_needed<float, N, RuleFor>(call, kernel);
   } else {
-    run_carefully_if_needed<double, N, Rule>(call, kernel);
+    run_carefully_if_needed<double, N, RuleFor>(call, kernel);
   }
 }
 
 // As `dispatch`, with one lane if rows of `width` columns cannot fill a vector.
-template <template <class> class Rule, class F>
-void dispatch_on_width(const Call& call, int64_t width, F kernel) {
-  width < kLanes ? dispatch<Rule, 1>(call, kernel) : dispatch<Rule>(call, kernel);
+template <template <class> class RuleFor, class F>
+void dispatch_on_width(const Call& call, Dtype dtype, int64_t width, F kernel) {
+  width < kLanes ? dispatch<RuleFor, 1>(call, dtype, kernel)
+                 : dispatch<RuleFor>(call, dtype, kernel);
 }
 
 }  // namespace jaxops

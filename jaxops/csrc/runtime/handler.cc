@@ -1,6 +1,7 @@
 // The library's entry points. One FFI handler serves every kernel, and finds it by name.
 #include <algorithm>
 #include <map>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
@@ -32,9 +33,15 @@ Dtype dtype_of(ffi::DataType type) {
   }
 }
 
-Buffer describe(const ffi::AnyBuffer& buffer) {
+// Takes its name from the start of `names`, in which a space follows each.
+Buffer describe(const ffi::AnyBuffer& buffer, std::string_view& names) {
+  const size_t end = names.find(' ');
+  if (end == names.npos) refuse("an array", "has no name");
+  const std::string_view name = names.substr(0, end);
+  names.remove_prefix(end + 1);
   const auto dims = buffer.dimensions();
-  return {buffer.untyped_data(), dtype_of(buffer.element_type()), dims.begin(), int(dims.size())};
+  return {name, buffer.untyped_data(), dtype_of(buffer.element_type()), dims.begin(),
+          int(dims.size())};
 }
 
 template <class T>
@@ -44,20 +51,24 @@ T checked(ffi::ErrorOr<T> decoded) {
 }
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                  std::string_view name, ffi::Span<const int64_t> options) {
+                  std::string_view name, std::string_view operand_names,
+                  std::string_view result_names, ffi::Dictionary options) {
   const auto failure = [name](ffi::ErrorCode code, const char* cause) {
     return ffi::Error(code, "jaxops_" + std::string(name) + ": " + cause);
   };
   try {
-    Call call{{}, {}, {options.begin(), options.end()}, {}};
+    Call call;
+    for (const std::string_view option : options) {
+      call.options.push_back({option, checked(options.get<decltype(Option::value)>(option))});
+    }
     call.pool = {std::max<int64_t>(pool.num_threads(), 1),
                  [&pool](auto task) { pool.Schedule(std::move(task)); }};
     for (size_t i = 0; i < args.size(); ++i) {
-      call.inputs.push_back(describe(checked(args.get<ffi::AnyBuffer>(i))));
+      call.operands.push_back(describe(checked(args.get<ffi::AnyBuffer>(i)), operand_names));
     }
     bool has_work = false;
     for (size_t i = 0; i < rets.size(); ++i) {
-      call.results.push_back(describe(*checked(rets.get<ffi::AnyBuffer>(i))));
+      call.results.push_back(describe(*checked(rets.get<ffi::AnyBuffer>(i)), result_names));
       has_work |= call.results.back().leading(0) > 0;
     }
     if (has_work) registry().at(name)(call);
@@ -85,7 +96,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_handler, jaxops::handle,
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<std::string_view>("kernel")
-                                  .Attr<ffi::Span<const int64_t>>("options"));
+                                  .Attr<std::string_view>("operands")
+                                  .Attr<std::string_view>("results")
+                                  .Attr<ffi::Dictionary>("options"));
 
 // The kernels' names, with a space after each.
 extern "C" const char* jaxops_kernel_names() {

@@ -12,9 +12,10 @@ struct AffineMap {
   auto fields() { return std::tie(gain, own); }
 };
 
-// Keeps the state at the start of each tile, and takes the tiles from the last to the first, so
-// that its memory barely grows with the length. A tile is run forward, to leave a entry for each
-// block of steps, and then backward, with a block's residuals in registers.
+// Keeps a checkpoint of the state at the start of each tile, and takes the tiles from the last to
+// the first, so that its memory barely grows with the length. A tile is run forward, to record an
+// entry on a tape for each block of steps, and then backward, with a block's residuals in
+// registers.
 template <class R>
 class BackwardSweep {
  public:
@@ -22,6 +23,8 @@ class BackwardSweep {
   using X = typename R::X;
   using Number = typename R::Number;
   using State = typename R::State;
+  using Inputs = typename R::Inputs;
+  using BackwardInputs = typename R::BackwardInputs;
   static constexpr int N = R::Math::N;
 
   // Writes the gradients.
@@ -36,12 +39,12 @@ class BackwardSweep {
     for (int64_t i = 1; i < tiles; ++i) {
       State* states = checkpoints + i * vectors;
       std::copy_n(states - vectors, vectors, states);
-      advance_tile<R, N, false>(bundle.read((i - 1) * tile, i * tile, R::kInputs), width, tile,
-                                states);
+      advance_tile<R, N, false>(bundle.read((i - 1) * tile, i * tile, kFieldCount<Inputs>), width,
+                                tile, states);
     }
     for (int64_t i = tiles - 1; i >= 0; --i) {
       const int64_t begin = i * tile, end = std::min(bundle.steps(), begin + tile);
-      Panel<T> panel = bundle.read(begin, end, R::kBackwardInputs);
+      Panel<T> panel = bundle.read(begin, end, kFieldCount<BackwardInputs>);
       if (!bundle.is_packed()) panel.upcoming.fill(rows_ahead<T>(width, panel.stride, kBlock));
       record_tape(panel, width, end - begin, checkpoints + i * vectors);
       if (!bundle.is_packed()) panel.upcoming.fill(rows_ahead<T>(width, -panel.stride, kBlock));
@@ -50,7 +53,7 @@ class BackwardSweep {
     }
   }
 
-  // Measures one tile's maps. Unless the carry needs residuals, it takes no states.
+  // Finds what one tile does to a carry. Unless the carry needs residuals, it takes no states.
   void summarize(const Panel<T>& panel, int64_t width, int64_t steps, const State* starts,
                  AffineMap<Number>* maps) {
     const int64_t vectors = Columns<N>{width}.vectors();
@@ -105,7 +108,7 @@ class BackwardSweep {
       if constexpr (kReplays) entry = state;
       unroll<size>([&](auto i) {
         [[maybe_unused]] const auto residual =
-            R::advance(state, load_step<X, R::kInputs>(panel, at + i * panel.stride).data());
+            R::advance(state, load_step<Inputs, X>(panel, at + i * panel.stride));
         if constexpr (!kReplays) entry = residual;
       });
       states[v] = state;
@@ -120,26 +123,27 @@ class BackwardSweep {
     const auto visit = [&](auto size, const TapeEntry& entry, int64_t v, int64_t first) {
       constexpr int kSize = size;
       const auto at = [&](int i) { return first + i * panel.stride; };
-      std::array<X, R::kBackwardInputs> inputs[kSize];
-      unroll<kSize>([&](auto i) { inputs[i] = load_step<X, R::kBackwardInputs>(panel, at(i)); });
+      BackwardInputs inputs[kSize];
+      unroll<kSize>([&](auto i) { inputs[i] = load_step<BackwardInputs, X>(panel, at(i)); });
       typename R::Residual residuals[kSize] = {};
       if constexpr (!kReplays) {
         residuals[0] = entry;
       } else if constexpr (kWrites) {
         State state = entry;
-        unroll<kSize>([&](auto i) { residuals[i] = R::advance(state, inputs[i].data()); });
+        unroll<kSize>([&](auto i) { residuals[i] = R::advance(state, inputs[i]); });
       }
       Carry carry = carries[v];
       unroll<kSize>([&](auto done) {
         constexpr int i = kSize - 1 - done;
-        X gradients[R::kGradients];
+        typename R::Gradients gradients;
         if constexpr (kWrites) {
-          R::retreat(carry, residuals[i], inputs[i].data(), gradients);
-          unroll<R::kGradients>(
-              [&](auto k) { gradients[k].store(panel.outputs[k] + at(i), panel.policy); });
+          R::retreat(carry, residuals[i], inputs[i], gradients);
+          for_each_field(gradients, [&](int k, const X& values) {
+            values.store(panel.outputs[k] + at(i), panel.policy);
+          });
         } else {
-          R::retreat(carry.own, residuals[i], inputs[i].data(), gradients);
-          carry.gain = R::amplify(R::gain(residuals[i], inputs[i].data()), carry.gain);
+          R::retreat(carry.own, residuals[i], inputs[i], gradients);
+          carry.gain = R::amplify(R::gain(residuals[i], inputs[i]), carry.gain);
         }
       });
       carries[v] = carry;

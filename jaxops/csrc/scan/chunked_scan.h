@@ -43,6 +43,7 @@ class ChunkedScan {
 
  private:
   static constexpr int kBundleVectors = kPackedLanes / kLanes;
+  static constexpr int kBackwardInputs = kFieldCount<typename R::BackwardInputs>;
 
   // Each chunk has a lane in arrays of records. The last chunks, which may be shorter than the
   // others, are a bundle of their own.
@@ -93,8 +94,8 @@ class ChunkedScan {
     const Scratch<typename Summary::State> summaries(vectors());
     for_each_bundle([&](Bundle<T>& bundle, int64_t v, [[maybe_unused]] auto& sweep) {
       constexpr bool kSummarizesCarry = kBackward && !R::kCarryNeedsResiduals;
-      const auto panel =
-          bundle.read(0, bundle.steps(), kSummarizesCarry ? R::kBackwardInputs : R::kInputs);
+      const auto panel = bundle.read(
+          0, bundle.steps(), kSummarizesCarry ? kBackwardInputs : kFieldCount<typename R::Inputs>);
       std::fill_n(&summaries[v], kBundleVectors, Summary::start(0));
       advance_tile<Summary, kLanes, false>(panel, bundle.width(), bundle.steps(), &summaries[v]);
       if constexpr (kSummarizesCarry) {
@@ -104,7 +105,7 @@ class ChunkedScan {
     team_.run_ranges(sequences_, chunks_ * 8, [&](int64_t first, int64_t last) {
       for (int64_t sequence = first; sequence < last; ++sequence) {
         problem_.fill_edge(problem_.first_step(sequence), problem_.view.length, 1);
-        auto state = Lane::start(problem_.given_for(sequence));
+        auto state = Lane::start(problem_.sequence_input(sequence));
         for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
           put(states_, place(sequence, chunk), state);
           Lane::join(state, get<typename Lane::Summary::State>(summaries, place(sequence, chunk)));
@@ -116,14 +117,14 @@ class ChunkedScan {
   Scratch<typename R::Number> join_carries() {
     if constexpr (R::kCarryNeedsResiduals) {
       for_each_bundle([&](Bundle<T>& bundle, int64_t v, auto& sweep) {
-        const auto panel = bundle.read(0, bundle.steps(), R::kBackwardInputs);
+        const auto panel = bundle.read(0, bundle.steps(), kBackwardInputs);
         sweep.summarize(panel, bundle.width(), bundle.steps(), &states_[v], &maps_[v]);
       });
     }
     Scratch<typename R::Number> carries(vectors());
     team_.run_ranges(sequences_, chunks_ * 8, [&](int64_t first, int64_t last) {
       for (int64_t sequence = first; sequence < last; ++sequence) {
-        auto carry = Lane::seed(problem_.given_for(sequence));
+        auto carry = Lane::seed(problem_.sequence_input(sequence));
         for (int64_t chunk = chunks_ - 1; chunk >= 0; --chunk) {
           put(carries, place(sequence, chunk), carry);
           const auto map = get<AffineMap<typename Lane::Number>>(maps_, place(sequence, chunk));

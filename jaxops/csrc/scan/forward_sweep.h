@@ -1,19 +1,19 @@
 // The forward pass of a scan over one bundle. An array of states has one for each vector.
 #pragma once
 
+#include "runtime/named.h"
 #include "scan/bundle.h"
 #include "simd/numbers.h"
 
 namespace jaxops {
 
-template <class X, int kCount, class T>
-JAXOPS_INLINE std::array<X, kCount> load_step(const Panel<T>& panel, int64_t at) {
-  std::array<X, kCount> values;
-  unroll<kCount>([&](auto i) {
-    values[i] = X::load(panel.inputs[i] + at);
+template <class Step, class X, class T>
+JAXOPS_INLINE Step load_step(const Panel<T>& panel, int64_t at) {
+  return generate_fields<Step>([&](int i) {
+    const X values = X::load(panel.inputs[i] + at);
     if (sizeof(X) >= kVectorBytes) prefetch_near(panel.inputs[i] + at, panel.upcoming[i]);
+    return values;
   });
-  return values;
 }
 
 template <class R, int N, bool kWrites, class T>
@@ -25,7 +25,7 @@ JAXOPS_LOOP void advance_tile(const Panel<T> panel, int64_t width, int64_t steps
     auto state = states[v];
     for (int64_t t = begin; t < end; ++t) {
       const int64_t at = t * panel.stride + columns.offset(v);
-      R::advance(state, load_step<Lanes<T, N>, R::kInputs>(panel, at).data());
+      R::advance(state, load_step<typename R::Inputs, Lanes<T, N>>(panel, at));
       if constexpr (kWrites) R::value(state).store(panel.outputs[0] + at, panel.policy);
     }
     states[v] = state;
@@ -47,8 +47,8 @@ void sweep_forward(Bundle<T>& bundle, typename R::State* states) {
   const int64_t tile = bundle.is_packed() ? kPackedSteps : bundle.steps();
   for (int64_t begin = 0; begin < bundle.steps(); begin += tile) {
     const int64_t end = std::min(bundle.steps(), begin + tile);
-    advance_tile<R, N, kWrites>(bundle.read(begin, end, R::kInputs), bundle.width(), end - begin,
-                                states);
+    advance_tile<R, N, kWrites>(bundle.read(begin, end, kFieldCount<typename R::Inputs>),
+                                bundle.width(), end - begin, states);
     if (kWrites) bundle.write(begin, end);
   }
 }

@@ -1,4 +1,4 @@
-// The kernels of the scans. Their options are `exclusive` and `reverse`.
+// The kernels of the scans.
 #include "rules/monoids.h"
 #include "runtime/dispatch.h"
 #include "scan/chunked_scan.h"
@@ -8,9 +8,14 @@
 namespace jaxops {
 namespace {
 
+template <template <class> class MonoidFor>
+const Buffer& scanned_array(const Call& call) {
+  return first_input<MonoidFor<Math<float, 1, false>>>(call);
+}
+
 template <template <class> class MonoidFor, bool kBackward>
 void scan_slices(const Call& call, ScanOptions options) {
-  dispatch<MonoidFor>(call, [&](auto math, Team& team) {
+  dispatch<MonoidFor>(call, scanned_array<MonoidFor>(call).dtype, [&](auto math, Team& team) {
     using M = decltype(math);
     const ScanProblem<MonoidFor<M>, kBackward> problem(call, options);
     const View& view = problem.view;
@@ -49,25 +54,26 @@ void scan_slices(const Call& call, ScanOptions options) {
   });
 }
 
-// Scans each run of rows on its own. The last input is true at the first row of a run.
+// Scans each run of rows on its own. `boundaries` is true at the first row of a run.
 template <template <class> class MonoidFor, bool kBackward>
 void scan_runs(const Call& call, ScanOptions options) {
-  const View view(call.inputs.at(0));
+  const Buffer& data = scanned_array<MonoidFor>(call);
+  const View view(data);
   const int64_t rows = view.outer * view.length;
-  const uint8_t* boundaries = call.inputs.back().as<uint8_t>({rows});
+  const uint8_t* boundaries = call.operand("boundaries").as<uint8_t>({rows});
   const auto next_run = [&](int64_t row, int64_t limit) {
     if (row >= limit) return limit;
     if (boundaries[row]) return row;
-    const void* cut = std::memchr(boundaries + row, 1, limit - row);
-    return cut ? static_cast<const uint8_t*>(cut) - boundaries : limit;
+    const void* found = std::memchr(boundaries + row, 1, limit - row);
+    return found ? static_cast<const uint8_t*>(found) - boundaries : limit;
   };
-  dispatch_on_width<MonoidFor>(call, view.inner, [&](auto math, Team& team) {
+  dispatch_on_width<MonoidFor>(call, data.dtype, view.inner, [&](auto math, Team& team) {
     const ScanProblem<MonoidFor<decltype(math)>, kBackward> problem(call, options);
     const Strips strips{view.inner, 1024};
     // A task scans the runs that start within its rows, wherever they end.
     team.run_ranges(rows, view.inner, [&](int64_t first, int64_t last) {
       Scanner scanner(problem);
-      // Where a problem of the batch ends.
+      // Where an example of the batch ends.
       int64_t limit = ceil_div(first, view.length) * view.length;
       for (int64_t row = next_run(first, std::min(limit, last)), end; row < last; row = end) {
         if (row == limit) limit += view.length;
@@ -87,15 +93,15 @@ void scan_runs(const Call& call, ScanOptions options) {
 
 using Driver = void (*)(const Call&, ScanOptions);
 
-template <Driver kDriver, bool kFlipped = false>
+template <Driver kDriver>
 void kernel(const Call& call) {
-  kDriver(call, {call.options.at(0) != 0, (call.options.at(1) != 0) != kFlipped});
+  kDriver(call, {call.option<bool>("exclusive"), call.option<bool>("reverse")});
 }
 
-// The gradient of a running sum is the running sum of the gradient, the other way round.
+// The gradient of a running sum is a running sum too. Its second name is for profiles.
 const Registration kKernels{
     {"cumsum", kernel<scan_slices<RunningSum, false>>},
-    {"cumsum_bp", kernel<scan_slices<RunningSum, false>, true>},
+    {"cumsum_bp", kernel<scan_slices<RunningSum, false>>},
     {"cumprod", kernel<scan_slices<RunningProduct, false>>},
     {"cumprod_bp", kernel<scan_slices<RunningProduct, true>>},
     {"cumlogsumexp", kernel<scan_slices<RunningLogSumExp, false>>},
@@ -103,7 +109,7 @@ const Registration kKernels{
     {"linear_recurrence", kernel<scan_slices<Recurrence, false>>},
     {"linear_recurrence_bp", kernel<scan_slices<Recurrence, true>>},
     {"segment_cumsum", kernel<scan_runs<RunningSum, false>>},
-    {"segment_cumsum_bp", kernel<scan_runs<RunningSum, false>, true>},
+    {"segment_cumsum_bp", kernel<scan_runs<RunningSum, false>>},
     {"segment_cumprod", kernel<scan_runs<RunningProduct, false>>},
     {"segment_cumprod_bp", kernel<scan_runs<RunningProduct, true>>},
     {"segment_cumlogsumexp", kernel<scan_runs<RunningLogSumExp, false>>},

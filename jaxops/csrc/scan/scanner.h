@@ -13,22 +13,34 @@ struct ScanOptions {
 template <bool kBackward, class R>
 using SweepIf = std::conditional_t<kBackward, BackwardSweep<R>, std::tuple<>>;
 
+// It has the shape and dtype of all that has a value for each step.
+template <class R>
+const Buffer& first_input(const Call& call) {
+  return call.operand(field_name<typename R::Inputs>(0));
+}
+
 // A scan's arrays. An exclusive scan is the inclusive scan of all steps but the last, with the
 // output, or its gradient, one step further on. That leaves one step of the result to fill.
 template <class R, bool kBackward>
 struct ScanProblem {
   using T = typename R::T;
+  using Step = std::conditional_t<kBackward, typename R::BackwardInputs, typename R::Inputs>;
+  using Outputs = std::conditional_t<kBackward, typename R::Gradients, Value<typename R::X>>;
+  static constexpr bool kHasSequenceInput = !R::kSequenceInput.empty();
 
-  ScanProblem(const Call& call, ScanOptions options) : view(call.inputs.at(0)), options(options) {
-    arrays.n_inputs = kBackward ? R::kBackwardInputs : R::kInputs;
-    arrays.n_outputs = kBackward ? R::kGradients : 1;
+  ScanProblem(const Call& call, ScanOptions options)
+      : view(first_input<R>(call)), options(options) {
+    const auto inputs = operands_of<Step, T>(call, view.elements());
+    const auto outputs = results_of<Outputs, T>(call, view.elements());
+    std::copy(inputs.begin(), inputs.end(), arrays.inputs.begin());
+    std::copy(outputs.begin(), outputs.end(), arrays.outputs.begin());
+    arrays.n_inputs = inputs.size();
+    arrays.n_outputs = outputs.size();
     arrays.stride = options.reverse ? -view.inner : view.inner;
     arrays.policy = store_policy<T>(view.elements(), view.inner == 1 ? view.length : view.inner);
-    for (int i = 0; i < arrays.n_inputs; ++i)
-      arrays.inputs[i] = call.inputs.at(i).template as<T>({view.elements()});
-    for (int i = 0; i < arrays.n_outputs; ++i)
-      arrays.outputs[i] = call.results.at(i).template as<T>({view.elements()});
-    if (R::kIsGiven) given = call.inputs.at(arrays.n_inputs).template as<T>({view.slices()});
+    if (kHasSequenceInput) {
+      sequence_inputs = call.operand(R::kSequenceInput).template as<T>({view.slices()});
+    }
     result = arrays.outputs[0];
     if (options.exclusive && view.length > 1) {
       if (kBackward) {
@@ -47,7 +59,9 @@ struct ScanProblem {
   int64_t first_step(int64_t sequence) const {
     return first_step(view.start_of(sequence), view.length);
   }
-  T given_for(int64_t sequence) const { return R::kIsGiven ? given[sequence] : 0; }
+  T sequence_input(int64_t sequence) const {
+    return kHasSequenceInput ? sequence_inputs[sequence] : 0;
+  }
 
   void fill_edge(int64_t first_step, int64_t length, int64_t width) const {
     if (!options.exclusive) return;
@@ -58,7 +72,7 @@ struct ScanProblem {
   const View view;
   const ScanOptions options;
   Panel<T> arrays{};
-  const T* given = nullptr;
+  const T* sequence_inputs = nullptr;
   T* result;
 };
 
@@ -97,10 +111,10 @@ class Scanner {
     auto* states = states_.reserve(columns.vectors());
     auto* carries = carries_.reserve(kBackward ? columns.vectors() : 0);
     for (int64_t v = 0; v < columns.vectors(); ++v) {
-      const X given = X::generate(
-          [&](int lane) { return problem_.given_for(sequence_of(columns.offset(v) + lane)); });
-      states[v] = R::start(given);
-      if constexpr (kBackward) carries[v] = R::seed(given);
+      const X input = X::generate(
+          [&](int lane) { return problem_.sequence_input(sequence_of(columns.offset(v) + lane)); });
+      states[v] = R::start(input);
+      if constexpr (kBackward) carries[v] = R::seed(input);
     }
     if constexpr (kBackward) {
       backward_.run(bundle_, states, carries);

@@ -11,13 +11,14 @@ constexpr int kShortLength = 8;
 // given each step's place in an array, less that of the first step.
 template <class R, bool kBackward, class Read, class Write>
 JAXOPS_INLINE void scan_few_steps(const ScanProblem<R, kBackward>& problem, int64_t steps,
-                                  const typename R::X& given, Read read, Write write) {
+                                  const typename R::X& sequence_input, Read read, Write write) {
   using X = typename R::X;
-  constexpr int kInputs = kBackward ? R::kBackwardInputs : R::kInputs;
+  using Step = typename ScanProblem<R, kBackward>::Step;
   const auto& arrays = problem.arrays;
-  X inputs[kShortLength][kInputs];
-  auto advance = [&, state = R::start(given)](int64_t t) mutable {
-    unroll<kInputs>([&](auto i) { inputs[t][i] = read(arrays.inputs[i] + t * arrays.stride); });
+  Step inputs[kShortLength];
+  auto advance = [&, state = R::start(sequence_input)](int64_t t) mutable {
+    inputs[t] =
+        generate_fields<Step>([&](int i) { return read(arrays.inputs[i] + t * arrays.stride); });
     const auto residual = R::advance(state, inputs[t]);
     if constexpr (!kBackward) write(arrays.outputs[0] + t * arrays.stride, R::value(state));
     return residual;
@@ -25,12 +26,13 @@ JAXOPS_INLINE void scan_few_steps(const ScanProblem<R, kBackward>& problem, int6
   if constexpr (kBackward) {
     typename R::Residual residuals[kShortLength];
     for (int64_t t = 0; t < steps; ++t) residuals[t] = advance(t);
-    auto carry = R::seed(given);
+    auto carry = R::seed(sequence_input);
     for (int64_t t = steps - 1; t >= 0; --t) {
-      X gradients[R::kGradients];
+      typename R::Gradients gradients;
       R::retreat(carry, residuals[t], inputs[t], gradients);
-      unroll<R::kGradients>(
-          [&](auto i) { write(arrays.outputs[i] + t * arrays.stride, gradients[i]); });
+      for_each_field(gradients, [&](int i, const X& values) {
+        write(arrays.outputs[i] + t * arrays.stride, values);
+      });
     }
   } else {
     for (int64_t t = 0; t < steps; ++t) advance(t);
@@ -52,7 +54,7 @@ JAXOPS_LOOP void scan_short_sequences(const ScanProblem<R, kBackward> problem, i
     }
     scan_few_steps(
         problem, problem.steps(problem.view.length),
-        X::generate([&](int lane) { return problem.given_for(sequence(lane)); }),
+        X::generate([&](int lane) { return problem.sequence_input(sequence(lane)); }),
         [&](const auto* row) { return X::generate([&](int lane) { return row[starts[lane]]; }); },
         [&](auto* row, const X& values) {
           unroll<kLanes>([&](auto lane) { row[starts[lane]] = values[lane]; });

@@ -1,5 +1,4 @@
-// The kernels of the segment ops. Their last input is the ids, and their first option the number
-// of segments.
+// The kernels of the segment ops.
 #include "rules/exponentials.h"
 #include "rules/reducers.h"
 #include "segment/runner.h"
@@ -7,18 +6,19 @@
 namespace jaxops {
 namespace {
 
-Segments segments_of(const Call& call) {
-  const int64_t width = call.inputs.at(0).dim(0);
-  return segments_by(call.inputs.back(), call.options.at(0), width);
+// `rows` is any array in the layout of the data, or of the segments' results.
+Segments segments_of(const Call& call, const Buffer& rows) {
+  return segments_by(call.operand("segment_ids"), call.option<int64_t>("num_segments"),
+                     rows.dim(0));
 }
 
 template <template <class> class ReducerFor>
 void reduce_segments(const Call& call, Variant variant) {
-  const Segments segments = segments_of(call);
-  const Settings settings{variant, call.options.size() > 1 ? double(call.options[1]) : 0, -1};
-  dispatch_on_width<ReducerFor>(call, segments.width, [&](auto math, Team& team) {
+  const Buffer& rows = call.operand(call.has_operand("x") ? "x" : "grad");
+  const Segments segments = segments_of(call, rows);
+  dispatch_on_width<ReducerFor>(call, rows.dtype, segments.width, [&](auto math, Team& team) {
     using R = ReducerFor<decltype(math)>;
-    const BoundReducer<R> bound(call, settings,
+    const BoundReducer<R> bound(call, {variant, kSegments},
                                 checked_product({segments.all_rows(), segments.width}),
                                 checked_product({segments.all_segments(), segments.width}));
     SegmentRunner(team, bound, segments, StoredRows<R>{bound.elements, segments.width}).run();
@@ -52,14 +52,15 @@ JAXOPS_LOOP void leave_one_out(Members members, int64_t width, const T* x, const
 }
 
 void segment_prod_bp(const Call& call) {
-  const Segments segments = segments_of(call);
+  const Buffer& rows = call.operand("x");
+  const Segments segments = segments_of(call, rows);
   const int64_t width = segments.width;
-  dispatch_on_width<Product>(call, width, [&](auto math, Team& team) {
+  dispatch_on_width<Product>(call, rows.dtype, width, [&](auto math, Team& team) {
     using M = decltype(math);
     using T = typename M::T;
-    const T* x = call.inputs.at(0).as<T>({segments.all_rows(), width});
-    const T* grad = call.inputs.at(1).as<T>({segments.all_segments(), width});
-    T* dx = call.results.at(0).as<T>({segments.all_rows(), width});
+    const T* x = rows.as<T>({segments.all_rows(), width});
+    const T* grad = call.operand("grad").as<T>({segments.all_segments(), width});
+    T* dx = call.result("dx").as<T>({segments.all_rows(), width});
     const SortedRows sorted(team, segments);
     sorted.for_each_range(team, [&](int64_t example, int64_t first, int64_t last) {
       Scratch<typename M::Number> scratch;

@@ -5,7 +5,7 @@
 // Earlier still, `prefetch_ids(i)` asks for whatever says where they are.
 #pragma once
 
-#include "rules/reducer_base.h"
+#include "rules/bound_reducer.h"
 #include "runtime/dispatch.h"
 #include "segment/single_column.h"
 #include "segment/sorted_rows.h"
@@ -23,13 +23,13 @@ JAXOPS_INLINE void prefetch(const T* items, int64_t count) {
 
 template <class R>
 struct StoredRows {
-  std::array<const typename R::T*, R::kElements> arrays;
+  ElementArrays<R> arrays;
   int64_t width;
   int64_t upcoming = kPrefetchBytes;  // 0 if the rows are read out of order
 
   auto row(int64_t, int64_t i) const {
     return [this, start = i * width](int64_t, int64_t offset) {
-      return load_each<typename R::T, R::Math::N>(arrays, start + offset, upcoming);
+      return load_elements<R>(arrays, start + offset, upcoming);
     };
   }
   void prefetch_ids(int64_t) const {}
@@ -60,7 +60,7 @@ class SegmentRunner {
   const Segments& segments() const { return segments_; }
 
   void run() {
-    if constexpr (R::kResults > 0) {
+    if constexpr (kFieldCount<typename R::GroupResults> > 0) {
       if (segments_.is_renumbered()) {
         team_.run_ranges(segments_.all_original_segments() * segments_.width, 1,
                          [&](int64_t first, int64_t last) { bound_.finish_empty(first, last); });
@@ -82,11 +82,12 @@ class SegmentRunner {
     }
   }
 
-  // Folds the rows into tables of states, and finishes those into a coefficients for each vector.
+  // Folds the rows into tables of states, and finishes those into coefficients for each vector.
   const Coefficients* coefficients() {
     if constexpr (R::kCoefficientsAreGrad) {
-      if (tables_are_flat() && address_of(bound_.given[0]) % alignof(Coefficients) == 0) {
-        return reinterpret_cast<const Coefficients*>(bound_.given[0]);
+      const auto [grad] = bound_.group_inputs;
+      if (tables_are_flat() && address_of(grad) % alignof(Coefficients) == 0) {
+        return reinterpret_cast<const Coefficients*>(grad);
       }
     }
     const int64_t parts = kFolds<R> ? count_parts() : 0, size = table_size();
@@ -188,7 +189,7 @@ class SegmentRunner {
   static void fold_row(const R& reducer, Columns<N> columns, State* states, const Row&... row) {
     for (int64_t v = 0; v < columns.vectors(); ++v) {
       State state = states[v];
-      (reducer.add(state, row(v, columns.offset(v)).data()), ...);
+      (reducer.add(state, row(v, columns.offset(v))), ...);
       states[v] = state;
     }
   }
@@ -238,7 +239,7 @@ class SegmentRunner {
   static void map_row(const R& reducer, Columns<N> columns, const Coefficients* coefficients,
                       const Row& row, typename R::T* output, uintptr_t policy) {
     for (int64_t v = 0; v < columns.vectors(); ++v) {
-      reducer.map(coefficients[v], row(v, columns.offset(v)).data())
+      reducer.map(coefficients[v], row(v, columns.offset(v)))
           .store(output + columns.offset(v), policy);
     }
   }

@@ -44,7 +44,7 @@ void for_each_example(int64_t first, int64_t last, int64_t size, F visit) {
 inline Segments segments_by(const Buffer& ids, int64_t num_segments, int64_t width) {
   const int64_t batch = ids.leading(1), rows = ids.dim(0);
   if (num_segments < 0 || num_segments > INT32_MAX || rows > INT32_MAX) {
-    throw std::invalid_argument("needs fewer than 2**31 segments and rows");
+    refuse(ids.name, "must have fewer than 2**31 segments and rows");
   }
   return {ids.as<int32_t>({batch, rows}), batch, rows, num_segments, width};
 }

@@ -1,8 +1,8 @@
-// Vectors for segments of single values. A lane is a row, and its state or coefficients is
+// Vectors for segments of single values. A lane is a row, and its state or coefficients are
 // gathered.
 #pragma once
 
-#include "rules/reducer_base.h"
+#include "rules/bound_reducer.h"
 #include "segment/segments.h"
 
 namespace jaxops {
@@ -28,11 +28,11 @@ class SingleColumn<ReducerFor<Math<T, 1, kCareful>>> {
   // Each takes the kLanes rows from `row` on, or returns false and leaves them to scalar code.
   bool fold(int64_t row, typename Scalar::State* table) const {
     const Ids ids = ids_at(row);
-    const auto elements = load_each<T, kLanes>(bound_.elements, row);
+    const auto elements = load_elements<R>(bound_.elements, row);
     if (any(ids >= segments_.num_segments)) return false;
     if constexpr (R::kColumnFold == kMerged) {
       auto state = reducer_.start();
-      reducer_.add(state, elements.data());
+      reducer_.add(state, elements);
       unroll<kLanes>([&](auto lane) {
         bound_.reducer.merge(table[segments_.ids[row + lane]],
                              broadcast_lane<typename Scalar::State>(state, lane));
@@ -40,15 +40,15 @@ class SingleColumn<ReducerFor<Math<T, 1, kCareful>>> {
     } else {
       if (any(repeats<1>(ids))) return false;
       auto state = gather<typename R::State>(table, row);
-      reducer_.add(state, elements.data());
+      reducer_.add(state, elements);
       scatter(state, table, row);
     }
     return true;
   }
   bool map(int64_t row, const typename Scalar::Coefficients* table, uintptr_t policy) const {
     if (any(ids_at(row) >= segments_.num_segments)) return false;
-    const auto elements = load_each<T, kLanes>(bound_.elements, row);
-    reducer_.map(gather<typename R::Coefficients>(table, row), elements.data())
+    const auto elements = load_elements<R>(bound_.elements, row);
+    reducer_.map(gather<typename R::Coefficients>(table, row), elements)
         .store(bound_.output + row, policy);
     return true;
   }

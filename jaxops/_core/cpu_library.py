@@ -1,16 +1,14 @@
-"""Finds, registers and calls the C++ kernels."""
+"""Finds and registers the library of C++ kernels for the CPU."""
 
 import ctypes
 import functools
 import os
 import sys
-import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-import numpy as np
-from jax import Array
+
+from jaxops._core.backends import Kernel, Options
 
 
 def _open(instruction_set: str) -> ctypes.CDLL:
@@ -64,31 +62,6 @@ def has_native_kernels() -> bool:
 has_native_kernels.__module__ = "jaxops"  # so that it pickles by its public name
 
 
-@functools.cache
-def loaded_or_warn() -> bool:
-    if not has_native_kernels():
-        warnings.warn(
-            f"jaxops runs its slower portable path, as its CPU kernels did not load: "
-            f"{load_failure()}. Reinstall it with a C++ compiler present; to work inside a "
-            f"checkout, install with `pip install -e .`.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return has_native_kernels()
-
-
-def can_count(size: int) -> bool:
-    """Whether a group may have this many elements: the kernels count in int32."""
-    return jax.export.is_symbolic_dim(size) or size < 2**31
-
-
-def run_kernel(
-    name: str, inputs: Sequence[Array], shapes: Sequence[tuple[int, ...]], *options: int
-) -> list[Array]:
-    """Call a kernel. Its results have `shapes`, and the dtype of the first input.
-
-    Every kernel takes leading axes that it was not told of as a batch, so `vmap` stays one call.
-    """
-    results = [jax.ShapeDtypeStruct(shape, inputs[0].dtype) for shape in shapes]
-    call = jax.ffi.ffi_call(f"jaxops_{name}", results, vmap_method="broadcast_all")
-    return list(call(*inputs, kernel=name, options=np.array(options or [0], np.int64)))
+class CpuKernel(Kernel[Options]):
+    def load_failure(self) -> str | None:
+        return load_failure()

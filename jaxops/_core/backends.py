@@ -1,0 +1,107 @@
+"""What defines an op: a contract, and the back ends that compute it.
+
+Every method takes the op's options first and its operands last. An operand is an array, a list of
+arrays, or None.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax import Array
+
+from jaxops._core.dtypes import is_float
+from jaxops._core.sharding import Spec
+
+Options = TypeVar("Options")
+ArrayType = jax.ShapeDtypeStruct
+Residuals = Mapping[str, Array]
+Results = tuple[Any, Residuals]  # the output is an array or a list of them
+Gradients = Sequence[Any]  # as the operands, with None for those that have no gradient
+
+
+class Contract(Generic[Options]):
+    """What all of an op's back ends agree on. By default, the output is like the first operand."""
+
+    def output_type(self, options: Options, *operands: Any) -> ArrayType | list[ArrayType]:
+        return operands[0]
+
+    def residual_types(self, options: Options, *operands: Any) -> Mapping[str, ArrayType]:
+        """What the forward rule saves for the backward rule, which may be another back end's.
+
+        Residuals count as constants under differentiation. A portable backward rule may use those
+        that are (a count) or that cancel (a shift, a scale), and must recompute the others.
+        """
+        return {}
+
+    def output_spec(self, options: Options, *specs: Any) -> Spec | list[Spec]:
+        """How the output is sharded on an Explicit mesh, given how the operands are."""
+        return specs[0]
+
+    def is_linear(self, options: Options) -> bool:
+        """Whether the backward rules need only the type of the first operand, as with a sum.
+
+        They are then given zeros for it, and the data need not be held until the backward pass.
+        """
+        return False
+
+
+class Backend(Generic[Options]):
+    """A forward and a backward rule. What they return is cast to the dtypes that are due."""
+
+    def forward(self, options: Options, *operands: Any) -> Results:
+        """The output, and at least the residuals that the contract names."""
+        raise NotImplementedError
+
+    def backward(
+        self, options: Options, grad: Any, residuals: Residuals, *operands: Any
+    ) -> Gradients:
+        raise NotImplementedError
+
+
+class Portable(Backend[Options]):
+    """Rules in plain `lax`, which run on any platform and can be differentiated again."""
+
+    # Set where XLA and `jax.checkpoint` should see the rules themselves, as with a matmul.
+    transparent = False
+
+    def tangent(self, options: Options, tangents: Sequence[Any], *operands: Any) -> Array | None:
+        """The output's tangent, or None to transpose `backward`, if that is linear in form."""
+        return None
+
+
+class Kernel(Backend[Options]):
+    """Rules that call compiled code for one platform. They are given floating-point data only."""
+
+    def load_failure(self) -> str | None:
+        """Load the compiled code, once. Returns why that failed, or None."""
+        raise NotImplementedError
+
+    def supports(self, options: Options, *operands: Any) -> bool:
+        return True
+
+    def is_faster(self, options: Options, *operands: Any) -> bool:
+        """Whether it beats the portable path here, so that `implementation=None` takes it."""
+        return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition(Generic[Options]):
+    contract: Contract[Options]
+    portable: Portable[Options]
+    # By platform, as JAX's lowering names them: "cpu", "cuda", "rocm" or "tpu".
+    kernels: Mapping[str, Kernel[Options]] = dataclasses.field(default_factory=dict)
+
+    def kernels_for(
+        self, options: Options, operands: Sequence[Any], implementation: str | None
+    ) -> dict[str, Kernel[Options]]:
+        """The part of the table that this call may use."""
+        if implementation == "xla" or not is_float(jax.tree.leaves(operands)[0]):
+            return {}
+        return {
+            platform: kernel
+            for platform, kernel in self.kernels.items()
+            if kernel.supports(options, *operands)
+            and (implementation == "native" or kernel.is_faster(options, *operands))
+        }

@@ -1,0 +1,36 @@
+"""The dtypes that ops take, compute in and return."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+_HALVES = tuple(map(jnp.dtype, ["bfloat16", "float16"]))
+_FLOATS = (jnp.dtype("float32"), jnp.dtype("float64"), *_HALVES)
+
+
+def is_float(array: Any) -> bool:
+    return array.dtype in _FLOATS
+
+
+def is_half(array: Any) -> bool:
+    return array.dtype in _HALVES
+
+
+def compute_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype to compute in: float32 for the half types."""
+    return jnp.dtype("float32" if dtype in _HALVES else dtype)
+
+
+def promoted_dtype(*arrays: Any) -> np.dtype:
+    """The dtype of a result from `arrays`, even under strict promotion. None is passed over."""
+    dtypes = (jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays if array is not None)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
+
+
+def sum_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype of a `jnp.sum`, which has more bits than a small integer type."""
+    return jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), dtype)).dtype

@@ -1,0 +1,47 @@
+"""The operands are `x` and `y` for a dot product, and `x`, `w` and `b` for the dense layer."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxops._core.backends import ArrayType, Contract
+from jaxops._core.dtypes import promoted_dtype, sum_dtype
+from jaxops._core.sharding import Spec, reduced_spec
+from jaxops._numerics.groups import Slices
+
+
+class DotOptions(NamedTuple):
+    axes: tuple[int, ...]
+    keepdims: bool
+
+
+class DenseOptions(NamedTuple):
+    transpose_a: bool
+    transpose_b: bool
+    precision: Any
+
+    def output_axes(self, x: tuple[Any, ...], w: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
+        """From shapes or specs: what belongs to the batch axes, and to the axis of outputs."""
+        return x[1:] if self.transpose_a else x[:-1], w[0 if self.transpose_b else 1]
+
+
+class DotContract(Contract[DotOptions]):
+    def output_type(self, options: DotOptions, x: ArrayType, y: ArrayType) -> ArrayType:
+        return ArrayType(Slices(x.shape, *options).result_shape, sum_dtype(promoted_dtype(x, y)))
+
+    def output_spec(self, options: DotOptions, x: Spec, y: Spec) -> Spec:
+        return reduced_spec(x if any(x) else y, *options)
+
+
+class DenseContract(Contract[DenseOptions]):
+    def output_type(
+        self, options: DenseOptions, x: ArrayType, w: ArrayType, b: ArrayType
+    ) -> ArrayType:
+        batch, outputs = options.output_axes(x.shape, w.shape)
+        return ArrayType((*batch, outputs), x.dtype)
+
+    def output_spec(self, options: DenseOptions, x: Spec, w: Spec, b: Spec) -> Spec:
+        batch, outputs = options.output_axes(x, w)
+        # A mesh axis cannot split both: the batch keeps it, and the weights are gathered.
+        shared = set(jax.tree.leaves(batch)) & set(jax.tree.leaves(outputs))
+        return (*batch, None if shared else outputs)

@@ -1,0 +1,35 @@
+"""The portable path of the reductions. The arithmetic is in `_numerics/reducers.py`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxops._core.backends import Gradients, Portable, Residuals, Results
+from jaxops._numerics.floats import upcast
+from jaxops._ops.reduce.contract import ReductionOptions
+
+
+class PortableReduction(Portable[ReductionOptions]):
+    def forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
+        results = options.reducer.forward(options.slices(x, mask), upcast(x))
+        return results["value"], results
+
+    def backward(
+        self,
+        options: ReductionOptions,
+        grad: Array,
+        residuals: Residuals,
+        x: Array,
+        mask: Array | None,
+    ) -> Gradients:
+        slices = options.slices(x, mask)
+        dx = options.reducer.backward(slices, slices.keep(upcast(x)), upcast(grad), residuals)
+        return slices.keep(dx), None
+
+    def tangent(
+        self, options: ReductionOptions, tangents: Sequence[Any], x: Array, mask: Array | None
+    ) -> Array | None:
+        if options.reducer.tangent is None:
+            return None
+        return options.reducer.tangent(options.slices(x, mask), upcast(x), upcast(tangents[0]))

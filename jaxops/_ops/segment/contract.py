@@ -1,0 +1,49 @@
+"""The segment ops' operands are the data and int32 ids, then for reductions a fill or None."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxops._core.backends import ArrayType, Contract
+from jaxops._core.dtypes import compute_dtype
+from jaxops._core.sharding import Spec
+from jaxops._numerics.reducers import Reducer
+
+
+class SegmentOptions(NamedTuple):
+    reducer: Reducer
+    num_segments: int
+
+
+class SoftmaxOptions(NamedTuple):
+    log: bool
+    num_segments: int
+
+
+class SegmentContract(Contract[SegmentOptions]):
+    def output_type(
+        self, options: SegmentOptions, data: ArrayType, ids: ArrayType, fill: Any
+    ) -> ArrayType:
+        return ArrayType((options.num_segments, *data.shape[ids.ndim :]), data.dtype)
+
+    def residual_types(self, options: SegmentOptions, *operands: Any) -> dict[str, ArrayType]:
+        return options.reducer.residual_types(self.output_type(options, *operands))
+
+    def output_spec(self, options: SegmentOptions, data: Spec, ids: Spec, fill: Any) -> Spec:
+        return (None, *data[len(ids) :])
+
+    def is_linear(self, options: SegmentOptions) -> bool:
+        return options.reducer.is_linear
+
+
+class ArgExtremeContract(SegmentContract):
+    def output_type(self, options: SegmentOptions, *operands: Any) -> ArrayType:
+        return ArrayType(super().output_type(options, *operands).shape, np.int32)
+
+
+class SoftmaxContract(Contract[SoftmaxOptions]):
+    def residual_types(
+        self, options: SoftmaxOptions, data: ArrayType, ids: ArrayType
+    ) -> dict[str, ArrayType]:
+        """The output, before it is rounded to a half type."""
+        return {"value": ArrayType(data.shape, compute_dtype(data.dtype))}

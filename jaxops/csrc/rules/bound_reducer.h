@@ -1,0 +1,92 @@
+// A reducer, joined to the arrays and options of one call.
+#pragma once
+
+#include "rules/reducer_base.h"
+#include "simd/caches.h"
+#include "simd/columns.h"
+
+namespace jaxops {
+
+template <class R>
+using ElementArrays = ArraysOf<typename R::Elements, const typename R::T>;
+
+template <class R>
+JAXOPS_INLINE typename R::Elements load_elements(const ElementArrays<R>& arrays, int64_t at,
+                                                 int64_t upcoming = kPrefetchBytes) {
+  return generate_fields<typename R::Elements>([&](int i) {
+    const auto values = R::X::load(arrays[i] + at);
+    if (R::Math::N > 1) prefetch_near(arrays[i] + at, upcoming);
+    return values;
+  });
+}
+
+// In place of a number of elements: the kernel computes them, and there is no array of them.
+constexpr int64_t kNotStored = -1;
+
+template <class R>
+struct BoundReducer {
+  using T = typename R::T;
+  using X = typename R::X;
+  using GroupInputs = typename R::GroupInputs;
+  using GroupResults = typename R::GroupResults;
+
+  BoundReducer(const Call& call, Settings settings, int64_t n_elements, int64_t n_groups)
+      : group_inputs(operands_of<GroupInputs, T>(call, n_groups)),
+        group_results(results_of<GroupResults, T>(call, n_groups)) {
+    R::read_options(call, settings);
+    reducer = make_reducer<R>(settings);
+    if (n_elements == kNotStored) return;
+    elements = operands_of<typename R::Elements, T>(call, n_elements);
+    if (kMaps<R>) output = call.result(R::kOutput).template as<T>({n_elements});
+  }
+
+  auto load(int64_t at, int64_t upcoming = kPrefetchBytes) const {
+    return load_elements<R>(elements, at, upcoming);
+  }
+
+  // Finishes the groups from `at` on, of which only the first `count` need exist.
+  typename R::Coefficients finish(const typename R::State& state, int64_t at,
+                                  int count = R::Math::N) const {
+    const bool is_whole = count == R::Math::N;
+    const auto inputs = generate_fields<GroupInputs>([&](int i) {
+      const auto lane = [&](int lane) { return group_inputs[i][at + std::min(lane, count - 1)]; };
+      return is_whole ? X::load(group_inputs[i] + at) : X::generate(lane);
+    });
+    GroupResults results;
+    const auto coefficients = reducer.finish(state, inputs, results);
+    for_each_field(results, [&](int i, const X& values) {
+      if (is_whole) return values.store(group_results[i] + at);
+      for (int lane = 0; lane < count; ++lane) group_results[i][at + lane] = values[lane];
+    });
+    return coefficients;
+  }
+
+  // Finishes a row of groups from `start` on. With no fold there need be no states, and with no
+  // map no coefficients.
+  JAXOPS_LOOP void finish_row(int64_t start, Columns<R::Math::N> columns,
+                              const typename R::State* states,
+                              typename R::Coefficients* coefficients) const {
+    for (int64_t v = 0; v < columns.vectors(); ++v) {
+      const auto own =
+          finish(kFolds<R> ? states[v] : typename R::State{}, start + columns.offset(v));
+      if constexpr (kMaps<R>) coefficients[v] = own;
+    }
+  }
+
+  // Gives the groups from `first` to `last` the results of having no elements.
+  void finish_empty(int64_t first, int64_t last) const {
+    GroupResults results;
+    reducer.finish(reducer.start(), Nothing(), results);
+    for_each_field(results, [&](int i, const X& values) {
+      fill(group_results[i] + first, last - first, values[0]);
+    });
+  }
+
+  R reducer;
+  ElementArrays<R> elements{};
+  T* output = nullptr;
+  ArraysOf<GroupInputs, const T> group_inputs;
+  ArraysOf<GroupResults, T> group_results;
+};
+
+}  // namespace jaxops
