@@ -19,7 +19,7 @@ from hypothesis import HealthCheck, settings
 # A test that is marked with a depth runs at that depth and beyond.
 DEPTHS = {
     "quick": "every op's values and refusals, and the other generic tests on five ops",
-    "wide": "every op under each kind of transform",
+    "medium": "every op at a realistic size, and each class of op under each kind of transform",
     "full": "every generic test on every op and bp op",
 }
 

@@ -49,9 +49,12 @@ class Record:
     name: str
     reference: Callable  # float64 NumPy
     plain: Callable | None  # plain JAX
-    # The first is the one that transforms are tried on: it has no kinks, and a batch of 4, 8 or
+    # All are tiny. Transforms are tried on the first: it has no kinks, and a batch of 4, 8 or
     # 12 along axis 0 of the arrays in `batched`. The others have odd and empty shapes.
     samples: list[Sample]
+    # As the first sample, but so large that even a quarter of its batch takes the portable code
+    # that a user's data does: small arrays skip the branch of `_numerics/rescue.py`.
+    realistic: Sample
     batched: tuple[str, ...]
     gradients: tuple[str, ...]  # what the bp op returns, in order
     has_kernel: bool = True
@@ -73,6 +76,20 @@ class Record:
         return [name for name in self.gradients if name in arrays]
 
 
+# From 4096 elements, XLA reduces with other code on a CPU.
+_MATRIX, _ROWS, _SEGMENTS = (64, 72), (512, 9), 24
+_large_rng = np.random.default_rng(1)
+
+
+def _large(*shape):
+    return _large_rng.uniform(0.5, 1.5, shape) * _large_rng.choice([-1, 1], shape)
+
+
+def _padded_ids(count):
+    """An id for each of the rows, a few of which are -1."""
+    return _large_rng.integers(-1, count, _ROWS[0], np.int32)
+
+
 def _scan(kind):
     samples = [
         Sample(x=values(4, 3), axis=1),
@@ -85,7 +102,16 @@ def _scan(kind):
         Sample(x=values(0, 3), axis=1),
     ]
     references = partial(numpy_ops.scan, kind), partial(plain_ops.scan, kind)
-    return Record(kind, *references, samples, ("x",), ("x",), True, kind != "cumlogsumexp")
+    return Record(
+        kind,
+        *references,
+        samples,
+        Sample(x=_large(*_MATRIX), axis=1),
+        ("x",),
+        ("x",),
+        True,
+        kind != "cumlogsumexp",
+    )
 
 
 def _segment_scan(kind):
@@ -98,7 +124,10 @@ def _segment_scan(kind):
     ]
     references = partial(numpy_ops.segment_scan, kind), partial(plain_ops.segment_scan, kind)
     batched, keeps_integers = ("data", "segment_ids"), kind != "cumlogsumexp"
-    return Record(f"segment_{kind}", *references, samples, batched, ("data",), True, keeps_integers)
+    realistic = Sample(data=_large(*_ROWS), segment_ids=np.sort(_padded_ids(_SEGMENTS)))
+    return Record(
+        f"segment_{kind}", *references, samples, realistic, batched, ("data",), True, keeps_integers
+    )
 
 
 def _reduction(kind):
@@ -117,8 +146,16 @@ def _reduction(kind):
     references = partial(numpy_ops.reduce, kind), partial(plain_ops.reduce, kind)
     has_kernel = kind not in ("sum", "mean", "norm1")
     keeps_integers = kind in ("sum", "prod", "max", "min")
+    realistic = Sample(x=_large(*_MATRIX), axis=1)
     return Record(
-        f"reduce_{kind}", *references, samples, ("x",), ("x",), has_kernel, keeps_integers
+        f"reduce_{kind}",
+        *references,
+        samples,
+        realistic,
+        ("x",),
+        ("x",),
+        has_kernel,
+        keeps_integers,
     )
 
 
@@ -149,9 +186,12 @@ def _segment(name):
     if options is fill:  # a shard or an example may leave a segment empty
         samples[0] = samples[0].replace(fill_value=0.0)
         samples.append(samples[0].replace(fill_value=None))
+    realistic = samples[0].replace(
+        data=_large(*_ROWS), segment_ids=_padded_ids(_SEGMENTS), num_segments=_SEGMENTS
+    )
     if kind.startswith("arg"):
-        return Record(name, references[0], None, samples, batched, (), False, True)
-    return Record(name, *references, samples, batched, ("data",), True, keeps_integers)
+        return Record(name, references[0], None, samples, realistic, batched, (), False, True)
+    return Record(name, *references, samples, realistic, batched, ("data",), True, keeps_integers)
 
 
 def _clip(name, bound):
@@ -167,12 +207,16 @@ def _clip(name, bound):
     references = (
         partial(ops.clip_by_norm, average="avg" in name) for ops in (numpy_ops, plain_ops)
     )
-    return Record(name, *references, samples, ("x",), ("x",))
+    rows = _large(*_MATRIX) * np.geomspace(0.01, 10, _MATRIX[0])[:, None]  # some are clipped
+    return Record(name, *references, samples, samples[0].replace(x=rows), ("x",), ("x",))
 
 
-def _own(name, samples, batched, gradients, **traits):
+def _own(name, samples, large, batched, gradients, **traits):
+    """`large` has what makes the first sample realistic."""
     references = getattr(numpy_ops, name), getattr(plain_ops, name)
-    return Record(name, *references, samples, batched, gradients, **traits)
+    return Record(
+        name, *references, samples, samples[0].replace(**large), batched, gradients, **traits
+    )
 
 
 def _graph(width, num_segments=2, **arguments):
@@ -181,6 +225,7 @@ def _graph(width, num_segments=2, **arguments):
 
 
 _trees = [[values(4, 2), values(3)], [values(), values(0, 2), values(2, 1, 2)]]
+_large_tree = {"tree": [_large(*_MATRIX), _large(41)]}
 _SEGMENT_KINDS = ["sum", "mean", "prod", "max", "min"]
 _MORE_SEGMENT_KINDS = [
     "logsumexp",
@@ -213,6 +258,7 @@ RECORDS = [
             Sample(x=values(), y=values()),
             Sample(x=values(0, 2), y=values(0, 2), axis=0),
         ],
+        {"x": _large(*_MATRIX), "y": _large(*_MATRIX)},
         ("x", "y"),
         ("x", "y"),
         has_kernel=False,
@@ -229,6 +275,7 @@ RECORDS = [
             Sample(x=values(0, 3), w=values(3, 2), b=values(2)),
             Sample(x=values(2, 0), w=values(0, 2), b=values(2)),
         ],
+        {"x": _large(*_MATRIX), "w": _large(_MATRIX[1], 41), "b": _large(41)},
         ("x",),
         ("x", "w", "b"),
         has_kernel=False,
@@ -242,6 +289,7 @@ RECORDS = [
             Sample(a=values(), b=values(0, 2), initial=values(2)),
             Sample(a=values(2, 0), b=values(2, 0)),
         ],
+        {"a": _large_rng.uniform(0.5, 1, _MATRIX), "b": _large(*_MATRIX)},
         ("a", "b"),
         ("a", "b", "initial"),
     ),
@@ -257,16 +305,31 @@ RECORDS = [
             _graph([2], weights=values(8)).replace(data=values(0, 2)),
             _graph([2]).replace(source_ids=ids(), segment_ids=ids()),
         ],
+        {
+            "data": _large(97, _ROWS[1]),
+            "source_ids": _padded_ids(97),
+            "segment_ids": _padded_ids(_SEGMENTS),
+            "weights": _large(_ROWS[0]),
+            "num_segments": _SEGMENTS,
+        },
         ("source_ids", "segment_ids", "weights"),
         ("data", "weights"),
     ),
-    _own("global_norm", [Sample(tree=tree) for tree in _trees], ("tree",), (), has_kernel=False),
+    _own(
+        "global_norm",
+        [Sample(tree=tree) for tree in _trees],
+        _large_tree,
+        ("tree",),
+        (),
+        has_kernel=False,
+    ),
     _own(
         "clip_by_global_norm",
         [
             Sample(tree=tree, clip_value=np.array(c))
             for tree, c in zip(_trees, (1.0, 9.0), strict=True)
         ],
+        _large_tree,
         ("tree",),
         (),
         has_kernel=False,
@@ -280,16 +343,31 @@ WITH_BP = [record for record in RECORDS if record.gradients]
 
 # At the quick depth, the slower generic tests run on these alone.
 QUICK = ("clip_by_norm", "reduce_dot", "xw_plus_b", "cumprod", "unsorted_segment_max")
+# One op of each class. Among them are linear ops, and ops with a tangent rule of their own.
+REPRESENTATIVES = (
+    *QUICK,
+    "segment_cumsum",
+    "linear_recurrence",
+    "reduce_prod",
+    "reduce_stdev",
+    "segment_mean",
+    "segment_variance",
+    "segment_softmax",
+    "segment_argmax",
+    "gather_segment_reduce",
+    "global_norm",
+    "clip_by_global_norm",
+)
 
 
-def each(records, quick=QUICK):
-    """Parametrize over `record`. `quick=None` runs all of them at the quick depth."""
-    return pytest.mark.parametrize(
-        "record",
-        [
-            pytest.param(
-                r, id=r.name, marks=[] if quick is None or r.name in quick else pytest.mark.wide
-            )
-            for r in records
-        ],
-    )
+def depth_marks(name, quick, medium):
+    """The marks of a test of this op. None names every op."""
+    if quick is None or name in quick:
+        return []
+    return pytest.mark.medium if medium is None or name in medium else pytest.mark.full
+
+
+def each(records, quick=QUICK, medium=REPRESENTATIVES):
+    """Parametrize over `record`. `quick` and `medium` name the ops that run at those depths."""
+    cases = [pytest.param(r, id=r.name, marks=depth_marks(r.name, quick, medium)) for r in records]
+    return pytest.mark.parametrize("record", cases)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import random_like
-from tests.records import ALIASES, DIFFERENTIABLE, QUICK, Sample
+from tests.records import ALIASES, DIFFERENTIABLE, QUICK, REPRESENTATIVES, Sample, depth_marks
 
 
 @dataclasses.dataclass
@@ -21,11 +21,10 @@ class Subject:
     has_kernel: bool
 
 
-def _forward(record):
-    sample = record.samples[0]
+def _forward(record, sample):
     return Subject(
         record.name,
-        lambda arrays: record.op(**arrays, **sample.options),
+        lambda arrays, **more: record.op(**arrays, **sample.options, **more),
         lambda arrays: record.plain(**arrays, **sample.options),
         sample,
         record.batched,
@@ -34,7 +33,7 @@ def _forward(record):
 
 
 def _backward(record):
-    forward, options = _forward(record), record.samples[0].options
+    forward, options = _forward(record, record.samples[0]), record.samples[0].options
     output = np.asarray(record.reference(**forward.sample.arrays, **options))
     names = record.gradients_of(forward.sample.arrays)
 
@@ -49,7 +48,7 @@ def _backward(record):
     has_batch = len(output) == len(forward.sample.arrays[record.batched[0]])
     return Subject(
         f"{record.name}_bp",
-        lambda arrays: jax.tree.leaves(record.bp(**arrays, **options)),
+        lambda arrays, **more: jax.tree.leaves(record.bp(**arrays, **options, **more)),
         plain,
         forward.sample.replace(grad=random_like(output)),
         record.batched + ("grad",) * has_batch,
@@ -57,21 +56,33 @@ def _backward(record):
     )
 
 
-# The other `unsorted_` names are second instances of one class and reducer, as a test checks.
+# An alias differs from its op in name alone.
 _DISTINCT = [r for r in DIFFERENTIABLE if r.name not in ALIASES or r.name in QUICK]
-SUBJECTS = [*map(_forward, _DISTINCT), *(_backward(r) for r in _DISTINCT if r.gradients)]
+_DISTINCT = [r for r in _DISTINCT if f"unsorted_{r.name}" not in QUICK]
+TINY_OPS = [_forward(record, record.samples[0]) for record in _DISTINCT]
+REALISTIC_OPS = [_forward(record, record.realistic) for record in _DISTINCT]
+BP_OPS = [_backward(record) for record in _DISTINCT if record.gradients]
 
 
-def each_subject(wide=(), quick=QUICK):
-    """Parametrize over `subject`. `wide` names the kinds that run at that depth: "op" and "bp"."""
+def _cases(subjects, quick, medium, suffix=""):
+    return [
+        pytest.param(s, id=s.name + suffix, marks=depth_marks(s.name, quick, medium))
+        for s in subjects
+    ]
 
-    def marks(name):
-        if name in quick:
-            return []
-        is_wide = (
-            name.removesuffix("_bp") in QUICK or ("bp" if name.endswith("_bp") else "op") in wide
-        )
-        return pytest.mark.wide if is_wide else pytest.mark.full
 
-    cases = [pytest.param(s, id=s.name, marks=marks(s.name)) for s in SUBJECTS]
+def each_subject(quick=QUICK):
+    """Parametrize over `subject`: every op and bp op, on tiny arrays."""
+    return pytest.mark.parametrize("subject", _cases(TINY_OPS + BP_OPS, quick, ()))
+
+
+def each_realistic_subject(quick=QUICK, medium_bp=()):
+    """Parametrize over `subject`, for the one test of each kind of transform.
+
+    Ops have a realistic size, at which they compile slowly, so the quick depth has tiny ones. So
+    have the bp ops, whose rules the ops' own gradients take to that size.
+    """
+    cases = _cases([s for s in TINY_OPS if s.name in quick], quick, (), "-tiny")
+    cases += _cases(REALISTIC_OPS, (), REPRESENTATIVES)
+    cases += _cases(BP_OPS, (), [f"{name}_bp" for name in medium_bp])
     return pytest.mark.parametrize("subject", cases)

@@ -11,7 +11,7 @@ from flax import linen
 import jaxops
 from tests.helpers import assert_close
 
-pytestmark = pytest.mark.wide
+pytestmark = pytest.mark.medium
 
 # Sets of six points, each labelled with the largest first coordinate in it.
 POINTS = np.random.default_rng(0).standard_normal((96, 3), "f")

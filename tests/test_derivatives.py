@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 import jaxops
 from tests.helpers import assert_close, kernel_calls, random_like, split, squash
 from tests.records import BY_NAME
-from tests.subjects import each_subject
+from tests.subjects import each_realistic_subject, each_subject
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -55,7 +55,7 @@ def test_second_derivatives(subject):
     )
 
 
-@each_subject(wide=["op"], quick=("clip_by_norm", "xw_plus_b", "unsorted_segment_max"))
+@each_realistic_subject(quick=("clip_by_norm", "xw_plus_b", "unsorted_segment_max"))
 def test_inside_scan_and_checkpoint(subject):
     """A Hessian-vector product, which takes forward mode, reverse mode and a second derivative."""
     ours, plain, z = on_vectors(subject)
@@ -84,21 +84,21 @@ def _last(scan):
     "product",
     [
         pytest.param(_last(jaxops.cumprod), id="cumprod"),
-        pytest.param(jaxops.reduce_prod, id="reduce_prod", marks=pytest.mark.wide),
+        pytest.param(jaxops.reduce_prod, id="reduce_prod", marks=pytest.mark.full),
         pytest.param(
             lambda x: jaxops.segment_prod(x, [0, 0, 0])[0],
             id="segment_prod",
-            marks=pytest.mark.wide,
+            marks=pytest.mark.full,
         ),
         pytest.param(
             _last(lambda x: jaxops.segment_cumprod(x, [0, 0, 0])),
             id="segment_cumprod",
-            marks=pytest.mark.wide,
+            marks=pytest.mark.full,
         ),
         pytest.param(
             _last(lambda x: jaxops.linear_recurrence(x, jnp.zeros(3), initial=1.0)),
             id="linear_recurrence",
-            marks=pytest.mark.wide,
+            marks=pytest.mark.full,
         ),
     ],
 )
@@ -132,7 +132,7 @@ def test_a_bp_op_transposes_in_its_grad():
 
 
 @pytest.mark.parametrize("name", ["segment_argmax", "segment_argmin"])
-def test_winners_are_constants(name):
+def test_argmax_and_argmin_are_constants(name):
     x, ids = jnp.array([2.0, 5.0, 1.0]), [0, 0, 1]
     gradient = jax.grad(lambda x: x[getattr(jaxops, name)(x, ids)].sum())(x)
     assert_close(gradient, np.array([0, 1, 1] if name == "segment_argmax" else [1, 0, 1]))

@@ -47,7 +47,7 @@ def worker():
         pickle.dump(results, file)
 
 
-@pytest.mark.wide
+@pytest.mark.medium
 def test_two_processes(tmp_path):
     run_on_two_hosts("from tests.test_distributed import worker; worker()", tmp_path)
     expected = jax.jit(jax.grad(loss))(WEIGHTS, POINTS, IDS)

@@ -36,7 +36,7 @@ def test_pages(page):
     run_examples("\n".join(blocks(page, "pycon")), page.name, {})
 
 
-@pytest.mark.wide
+@pytest.mark.medium
 def test_the_script_for_several_hosts():
     (script,) = (block for page in PAGES for block in blocks(page, "python"))
     assert all("gradient 3.25\n" in output for output in run_on_two_hosts(script))

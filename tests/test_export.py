@@ -8,8 +8,8 @@ import pytest
 
 import jaxops
 from tests.helpers import assert_close, kernel_calls, run_python, squash
-from tests.records import QUICK
-from tests.subjects import SUBJECTS
+from tests.records import QUICK, REPRESENTATIVES
+from tests.subjects import BP_OPS, REALISTIC_OPS, TINY_OPS
 
 PLATFORMS = ["cpu", "cuda", "tpu"]
 
@@ -49,26 +49,24 @@ def with_symbolic_batch(subject, arrays):
     return {k: jax.tree.map(lambda x, k=k: describe(k, x), v) for k, v in arrays.items()}
 
 
-_QUICK = [s for s in SUBJECTS if s.name in QUICK]
-_OPS = [s for s in SUBJECTS if s.name not in QUICK and not s.name.endswith("_bp")]
-_BPS = [s for s in SUBJECTS if s.name.removesuffix("_bp") in QUICK and s.name not in QUICK]
-_OTHER_BPS = [s for s in SUBJECTS if s.name.endswith("_bp") and s.name[:-3] not in QUICK]
+_ONE_OF_EACH_CLASS = [s for s in REALISTIC_OPS if s.name in REPRESENTATIVES]
+_OTHERS = [s for s in REALISTIC_OPS if s.name not in REPRESENTATIVES] + BP_OPS
 
 
 @pytest.mark.parametrize(
-    "subjects",
+    ("subjects", "also_static"),
     [
-        _QUICK,
-        *(pytest.param(group, marks=pytest.mark.wide) for group in (_OPS[::2], _OPS[1::2], _BPS)),
-        pytest.param(_OTHER_BPS, marks=pytest.mark.full),
+        ([s for s in TINY_OPS if s.name in QUICK], True),
+        *(pytest.param(_ONE_OF_EACH_CLASS[i::2], False, marks=pytest.mark.medium) for i in (0, 1)),
+        *(pytest.param(_OTHERS[i::4], False, marks=pytest.mark.full) for i in range(4)),
     ],
 )
-def test_value_and_gradient_run_in_a_process_without_jaxops(subjects, tmp_path):
+def test_value_and_gradient_run_in_a_process_without_jaxops(subjects, also_static, tmp_path):
     jobs, expected = [], []
     for subject in subjects:
         arrays = subject.sample.astype("float32").arrays
         wanted = value_and_gradient(subject.plain, subject)(arrays)
-        for types in [with_symbolic_batch(subject, arrays)] + [arrays] * (subject.name in QUICK):
+        for types in [with_symbolic_batch(subject, arrays)] + [arrays] * also_static:
             export = jax.export.export(
                 value_and_gradient(subject.ours, subject), platforms=PLATFORMS
             )

@@ -86,7 +86,7 @@ def test_a_faulty_slice_spoils_no_other(implementation):
     )
 
 
-@pytest.mark.wide
+@pytest.mark.medium
 @both_paths
 def test_a_long_product_after_zeros(implementation):
     x = floats([0, 0] + [2] * 298)
@@ -219,7 +219,7 @@ def test_products_that_overflow_still_cancel():
         assert jaxops.reduce_dot(x, y) == 2.0**126
 
 
-def test_half_gradients_of_a_dense_layer_are_summed_wide():
+def test_half_gradients_of_a_dense_layer_are_summed_in_float32():
     x, w, b, grad = (jnp.ones(shape, jnp.bfloat16) for shape in [(3072, 2), (2, 2), 2, (3072, 2)])
     _, dw, db = jaxops.xw_plus_b_bp(x, w, b, grad)
     assert (dw == 3072).all()

@@ -39,7 +39,7 @@ _EXTREMES = [
     Fault("a near tie is none", [1e-6, 2e-6, 0, 1e-6], 2e-6, [0, 1, 0, 0]),
     Fault("NaN shows", [1, nan, 3, 0], nan, [nan] * 4),
     Fault("infinities tie", [inf, 1, inf, 0], inf, [0.5, 0, 0.5, 0]),
-    _equal("ties are counted wide", 1024, 2, 2, 1 / 1024, "bfloat16"),
+    _equal("ties are counted in float32", 1024, 2, 2, 1 / 1024, "bfloat16"),
 ]
 _MAXIMA = [
     *_EXTREMES,
@@ -185,7 +185,7 @@ def _ops_with(kind):
     names += {"sum": ["reduce_dot", "linear_recurrence"], "norm2": ["global_norm"]}.get(kind, [])
     quick = QUICK if kind == "prod" else (*QUICK, f"reduce_{kind}")
     return [
-        pytest.param(kind, name, marks=[] if name in quick else pytest.mark.wide)
+        pytest.param(kind, name, marks=[] if name in quick else pytest.mark.medium)
         for name in names
         if name in BY_NAME
     ]

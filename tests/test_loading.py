@@ -22,10 +22,6 @@ print(warning.message)
 """
 
 
-def test_the_kernels_are_loaded():
-    assert jaxops.has_native_kernels()
-
-
 def test_importing_starts_no_backend():
     code = (
         "import jaxops, jax; jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count())"

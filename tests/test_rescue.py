@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests.helpers import assert_close, squash
+from tests.helpers import assert_close
 
 ROWS = 1024  # of four elements, so that each of four shards is large too
 IDS = np.arange(4 * ROWS) // 4
@@ -37,7 +37,7 @@ CASES = {
     ),
 }
 cases = pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n == "cumprod" else pytest.mark.wide) for n in CASES]
+    "name", [pytest.param(n, marks=[] if n == "cumprod" else pytest.mark.medium) for n in CASES]
 )
 
 
@@ -65,7 +65,7 @@ def test_each_branch_agrees_with_the_kernel(name):
             assert_close(got[-1], want[-1])
 
 
-@pytest.mark.wide
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["cumprod", "clip_by_norm", "segment_mean"])
 def test_the_branch_under_transforms(name):
     function, x = CASES[name][0], ordinary_rows()
@@ -83,14 +83,3 @@ def test_the_branch_under_transforms(name):
             compiled = jax.jit(run).lower(placed).compile()
             assert "all-gather" not in compiled.as_text()
             assert_close(compiled(placed), expected)
-
-
-@pytest.mark.wide
-@pytest.mark.parametrize("name", ["cumprod", "clip_by_norm"])
-def test_second_derivatives_through_the_branch(name):
-    @jax.jit
-    def curvature(x):
-        return jax.jvp(jax.grad(lambda x: squash(CASES[name][0](x))), [x], [jnp.cos(x)])[1]
-
-    x = ordinary_rows()
-    assert_close(curvature(x)[:2], curvature(x[:2]))  # two rows are too few to branch

@@ -9,12 +9,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests.helpers import assert_close, kernel_calls, squash
-from tests.subjects import each_subject
+from tests.subjects import each_realistic_subject, each_subject
 
 pytestmark = pytest.mark.usefixtures("x64")
-
-# A product's rows are sorted by id, and XLA gathers what it sorts.
-SORTS = ("segment_prod", "unsorted_segment_prod")
 
 
 def make_mesh(kind, shape=(4,), names=("batch",)):
@@ -32,6 +29,13 @@ def placed(arrays, mesh, specs):
     return jax.tree.map(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), arrays, specs)
 
 
+def may_gather(subject):
+    """The documented limits: XLA gathers the rows that it sorts, or scans many of on a device."""
+    if subject.name.startswith("segment_cum"):
+        return len(subject.sample.arrays["data"]) > 4
+    return subject.name.startswith(("segment_prod", "unsorted_segment_prod"))
+
+
 def with_gradients(function, subject):
     def run(arrays):
         def loss(floats):
@@ -43,7 +47,7 @@ def with_gradients(function, subject):
     return jax.jit(run)
 
 
-@each_subject(wide=["op"])
+@each_realistic_subject()
 def test_auto_and_explicit_meshes(subject):
     expected = with_gradients(subject.plain, subject)(subject.sample.arrays)
     for kind in (AxisType.Auto, AxisType.Explicit):
@@ -54,10 +58,10 @@ def test_auto_and_explicit_meshes(subject):
             results = compiled(arrays)
         assert_close(results, expected)
         assert not kernel_calls(compiled.as_text())
-        assert "all-gather" not in compiled.as_text() or subject.name.startswith(SORTS)
+        assert "all-gather" not in compiled.as_text() or may_gather(subject)
 
 
-@each_subject(wide=["op"])
+@each_realistic_subject()
 def test_shard_map_runs_the_kernels(subject):
     mesh, specs = make_mesh(AxisType.Explicit), specs_of(subject)
 

@@ -53,9 +53,9 @@ def test_softmax_on_each_side_of_the_scores_that_need_no_shift(width, dtype, x64
     for size in (0, 62, 64, 87, 100, 510, 512, 708, 800, 1e9):
         for offset in (size, -size):
             data = (scores + offset * (ids == 2)[:, None]).astype(dtype)
-            wide = data.astype(float)
-            peaks = np.array([wide[ids == index].max(0) for index in range(6)])
-            expected = numpy_ops.segment_softmax(wide - peaks[ids], ids, 6)
+            double = data.astype(float)
+            peaks = np.array([double[ids == index].max(0) for index in range(6)])
+            expected = numpy_ops.segment_softmax(double - peaks[ids], ids, 6)
             assert_close(jaxops.segment_softmax(data, ids, 6), expected, of_largest=0)
 
 
@@ -70,11 +70,11 @@ def test_logsumexp_on_each_side_of_the_peaks_that_need_no_shift(axis, dtype, x64
     odd_rows += [np.r_[rows[4, 1:], nan], np.r_[nan, rows[4, 1:]]]
     for odd in odd_rows:
         rows[4] = odd
-        wide = rows.astype(dtype).astype(float)
-        ordered = np.sort(wide, 1)
+        double = rows.astype(dtype).astype(float)
+        ordered = np.sort(double, 1)
         expected = ordered[:, -1] + np.log1p(np.exp(ordered[:, :-1] - ordered[:, -1:]).sum(1))
-        shares = np.exp(wide - expected[:, None])
-        x = np.moveaxis(wide, 1, axis).astype(dtype)
+        shares = np.exp(double - expected[:, None])
+        x = np.moveaxis(double, 1, axis).astype(dtype)
         result, pull = jax.vjp(lambda x: jaxops.reduce_logsumexp(x, axis), x)
         assert_close(result, expected, of_largest=0)
         assert_close(pull(np.ones(9, dtype))[0], np.moveaxis(shares, 1, axis))

@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 from tests.helpers import TOLERANCE, assert_close, kernel_calls, random_like, split, value_and_vjp
-from tests.records import DIFFERENTIABLE, RECORDS, WITH_BP, each
+from tests.records import BY_NAME, DIFFERENTIABLE, RECORDS, REPRESENTATIVES, WITH_BP, each
 
 
 def expected(record, sample):
@@ -35,6 +35,10 @@ def finite_differences(record, sample, grad, step=1e-6):
         return result
 
     return jax.tree.map(gradient, floats)
+
+
+def flat(tree):
+    return np.concatenate([np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(tree)])
 
 
 def implementations(record, sample):
@@ -69,9 +73,37 @@ def test_every_public_name_has_a_record():
     assert set(jaxops.__all__) == names | {"has_native_kernels"}
 
 
+def test_every_class_of_op_has_one_representative():
+    classes = [type(BY_NAME[name].op) for name in REPRESENTATIVES]
+    assert sorted(map(str, classes)) == sorted({str(type(record.op)) for record in RECORDS})
+
+
 @each(RECORDS, quick=None)
 def test_float32(record):
     check(record, record.samples[1], "float32")
+
+
+@each(RECORDS, quick=(), medium=None)
+def test_a_realistic_size(record):
+    sample = record.realistic.astype("float32")
+    if not record.plain:
+        return check(record, sample, "float32")
+    exact, step = sample.astype(np.float64), 1e-7
+    direction = random_like(exact.floats, seed=2)
+
+    def moved(by):
+        floats = jax.tree.map(lambda x, d: x + by * d, exact.floats, direction)
+        return flat(expected(record, exact.replace(**floats)))
+
+    with np.errstate(invalid="ignore"):  # a dropped row of a log-softmax is -inf
+        slopes = np.nan_to_num((moved(step) - moved(-step)) / (2 * step))
+    for implementation in record.implementations:
+        run = value_and_vjp(record.op, sample, implementation=implementation)
+        output, gradients = run(*split(sample))
+        assert_close(output, expected(record, sample))
+        terms = flat(gradients) * flat(direction)
+        error = terms.sum() - slopes @ flat(random_like(output))
+        assert abs(error) <= TOLERANCE["float32"] * np.linalg.norm(terms)
 
 
 @each(RECORDS)

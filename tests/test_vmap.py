@@ -9,16 +9,24 @@ import pytest
 
 import jaxops
 from tests.helpers import assert_close, kernel_calls, split, squash
-from tests.subjects import each_subject
+from tests.records import REPRESENTATIVES
+from tests.subjects import each_realistic_subject, each_subject
 
 pytestmark = pytest.mark.usefixtures("x64")
 
 
 def varied(tree, index):
-    """Another example: floats are scaled, and ids are rotated."""
-    return jax.tree.map(
-        lambda x: x * (1 + 0.1 * index) if x.dtype.kind == "f" else np.roll(x, index), tree
-    )
+    """Another example: ids are rotated, and floats grow or shrink.
+
+    If all grew, a long product would reach 1e10, whose sine in `squash` is mostly rounding.
+    """
+
+    def vary(x):
+        if x.dtype.kind != "f":
+            return np.roll(x, index)
+        return x * (1 + 0.1 * index) ** np.random.default_rng(index).uniform(-1, 1, x.shape)
+
+    return jax.tree.map(vary, tree)
 
 
 def stacked(tree, axis, size):
@@ -70,7 +78,7 @@ def test_grad_of_one_batched_argument_and_the_shared_ones(subject):
             assert_close(gradients[name], jax.tree.map(join, first[name], second[name]))
 
 
-@each_subject(wide=["op", "bp"])
+@each_realistic_subject(medium_bp=REPRESENTATIVES)
 def test_nested_around_and_inside_grad(subject):
     floats, others = split(subject.sample)
     batch = {**stacked(stacked(floats, -1, 2), 0, 3), **stacked(others, 0, 3)}
@@ -96,7 +104,7 @@ def test_a_shared_weight_builds_no_gradient_for_each_example():
     )
 
 
-def test_winners():
+def test_argmax_and_argmin():
     data, ids = jnp.array([[1.0, 3.0, 2.0], [5.0, 4.0, 6.0]]), jnp.array([[0, 0, 1], [1, 1, 9]])
     assert jax.vmap(lambda x, i: jaxops.segment_argmax(x, i, 2))(data, ids).tolist() == [
         [1, 2],
