@@ -16,6 +16,15 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jaxops._core import primitives
+from jaxops._core.backends import Definition
+from jaxops._core.target import Target
+from tests.helpers import FORMS_OF
+
+if FORMS_OF:
+    primitives.Target = lambda _, **flags: Target(FORMS_OF, **flags)
+    Definition.kernels_for = lambda *_: {}
+
 # A test that is marked with a depth runs at that depth and beyond.
 DEPTHS = {
     "quick": "every op's values and refusals, and the other generic tests on five ops",

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
+# "cuda" or "tpu": run on the CPU what that platform would, which is the portable path in its forms.
+FORMS_OF = os.environ.get("JAXOPS_TEST_FORMS_OF")
 TOLERANCE = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def paths():
+    """The values of `implementation` that an op with a CPU kernel has on this device."""
+    return ["xla", "native"] if jax.default_backend() == "cpu" and not FORMS_OF else ["xla"]
 
 
 def assert_close(actual, expected, tolerance=None, of_largest=1.0):

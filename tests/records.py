@@ -10,6 +10,7 @@ import pytest
 
 import jaxops
 from tests import numpy_ops, plain_ops
+from tests.helpers import paths
 
 _rng = np.random.default_rng(0)
 
@@ -52,13 +53,16 @@ class Record:
     # All are tiny. Transforms are tried on the first: it has no kinks, and a batch of 4, 8 or
     # 12 along axis 0 of the arrays in `batched`. The others have odd and empty shapes.
     samples: list[Sample]
-    # As the first sample, but so large that even a quarter of its batch takes the portable code
-    # that a user's data does: small arrays skip the branch of `_numerics/rescue.py`.
+    # As the first sample, but so large that it takes the code that a user's data does, such as
+    # scans of several levels.
     realistic: Sample
     batched: tuple[str, ...]
     gradients: tuple[str, ...]  # what the bp op returns, in order
     has_kernel: bool = True
     keeps_integers: bool = False
+
+    def __post_init__(self):
+        self.has_kernel &= "native" in paths()
 
     @property
     def op(self):

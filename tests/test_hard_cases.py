@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import assert_close
+from tests.helpers import FORMS_OF, assert_close, paths
 
 inf, nan = np.inf, np.nan
 
-both_paths = pytest.mark.parametrize("implementation", ["xla", "native"])
+both_paths = pytest.mark.parametrize("implementation", paths())
 
 
 def floats(values, dtype="float32"):
@@ -30,7 +30,7 @@ def _clip_with(name, x, bound, implementation):
 
 every_clip = pytest.mark.parametrize(
     ("name", "implementation"),
-    [(n, i) for n in ("clip_by_norm", "clip_by_avg_norm") for i in ("xla", "native")]
+    [(n, i) for n in ("clip_by_norm", "clip_by_avg_norm") for i in paths()]
     + [("clip_by_global_norm", None)],
 )
 
@@ -166,14 +166,12 @@ def test_integer_extremes_at_their_limits():
 @pytest.mark.parametrize(
     ("name", "expected"), [("segment_sum", 1e5), ("segment_mean", 0.1), ("cumsum", 1e5)]
 )
-def test_native_sums_do_not_drift(name, expected):
+@both_paths
+@pytest.mark.skipif(FORMS_OF == "tpu" or jax.default_backend() == "tpu", reason="needs float64")
+def test_sums_do_not_drift(name, expected, implementation):
     x = np.full(10**6, 0.1, np.float32)
-    result = (
-        jaxops.cumsum(x)[-1]
-        if name == "cumsum"
-        else getattr(jaxops, name)(x, np.zeros(len(x), int))[0]
-    )
-    assert result == np.float32(expected)
+    ids = [] if name == "cumsum" else [np.zeros(len(x), int)]
+    assert getattr(jaxops, name)(x, *ids, implementation=implementation)[-1] == np.float32(expected)
 
 
 @both_paths
@@ -212,7 +210,7 @@ def test_products_that_overflow_still_cancel():
     assert (
         jaxops.reduce_dot(floats([300, 300, 2], "float16"), floats([300, -300, 4], "float16")) == 8
     )
-    for length in (2, 1000):  # a long one takes a branch
+    for length in (2, 1000):
         x, y = (
             np.pad(floats(v), (0, length - 2)) for v in ([2.0**64] * 2, [2.0**65, -1.75 * 2.0**64])
         )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import assert_close
+from tests.helpers import FORMS_OF, assert_close
 from tests.records import BY_NAME, QUICK
 
 inf, nan = np.inf, np.nan
@@ -203,8 +203,6 @@ def test_faults_of_reductions(kind, name, x64):
             return value, pull(jnp.ones_like(value))[0]
 
         for fault in FAULTS[kind]:
-            if "cum" in name and implementation == "xla" and len(fault.x) > 1024:
-                continue  # a deep tree of scans takes long to compile, and shows nothing more
             print(implementation, width, fault.why)
             x = np.tile(np.array(fault.x)[:, None], width).astype(jnp.dtype(fault.dtype))
             expected = (
@@ -216,6 +214,7 @@ def test_faults_of_reductions(kind, name, x64):
 
 @pytest.mark.parametrize("kind", ["max", "min", "norm_max", "logsumexp", "norm2", "stdev"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.skipif(bool(FORMS_OF), reason="only the CPU's forms guard against the CPU's fault")
 def test_nan_shows_in_large_arrays(kind, dtype):
     """From 4096 elements, XLA reduces with other code on a CPU."""
     x, mask = np.ones((70, 70), jnp.dtype(dtype)), np.arange(70) != 9

@@ -1,5 +1,8 @@
 """Each op and bp op on four devices, with its batch sharded."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,11 +32,10 @@ def placed(arrays, mesh, specs):
     return jax.tree.map(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), arrays, specs)
 
 
-def may_gather(subject):
-    """The documented limits: XLA gathers the rows that it sorts, or scans many of on a device."""
-    if subject.name.startswith("segment_cum"):
-        return len(subject.sample.arrays["data"]) > 4
-    return subject.name.startswith(("segment_prod", "unsorted_segment_prod"))
+def largest_gather(compiled):
+    lines = [line for line in compiled.as_text().splitlines() if "all-gather(" in line]
+    shapes = [re.search(r"\[([\d,]*)\]", line)[1] for line in lines]
+    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
 
 
 def with_gradients(function, subject):
@@ -58,7 +60,10 @@ def test_auto_and_explicit_meshes(subject):
             results = compiled(arrays)
         assert_close(results, expected)
         assert not kernel_calls(compiled.as_text())
-        assert "all-gather" not in compiled.as_text() or may_gather(subject)
+        if subject.name.startswith("segment_cum"):  # its axis is sharded: each device has a carry
+            assert largest_gather(compiled) <= mesh.size * arrays["data"].shape[1]
+        elif "segment_prod" not in subject.name:  # XLA gathers the rows that it sorts
+            assert "all-gather" not in compiled.as_text()
 
 
 @each_realistic_subject()

@@ -154,14 +154,6 @@ def test_kernels_are_the_default_in_both_directions(record):
     )
 
 
-@each(DIFFERENTIABLE)
-def test_the_portable_path_has_no_kernel_and_no_loop(record):
-    sample = record.samples[0].astype("float32")
-    text = value_and_vjp(record.op, sample, implementation="xla").lower(*split(sample)).as_text()
-    assert not kernel_calls(text)
-    assert "stablehlo.while" not in text
-
-
 @pytest.mark.parametrize("name", ["reduce_dot", "linear_recurrence"])
 def test_mixed_floats_are_promoted_and_gradients_are_not(name):
     x, y = jnp.array([1, 2], jnp.bfloat16), jnp.array([3, 0.1], jnp.float32)

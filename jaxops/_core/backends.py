@@ -30,8 +30,8 @@ class Contract(Generic[Options]):
     def residual_types(self, options: Options, *operands: Any) -> Mapping[str, ArrayType]:
         """What the forward rule saves for the backward rule, which may be another back end's.
 
-        Residuals count as constants under differentiation. A portable backward rule may use those
-        that are (a count) or that cancel (a shift, a scale), and must recompute the others.
+        Residuals count as constants under differentiation. So when it is differentiated, a portable
+        backward rule may use only those that are (a count) or that cancel (a shift, a scale).
         """
         return {}
 

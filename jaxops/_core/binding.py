@@ -20,6 +20,7 @@ from jaxops._core.backends import (
 from jaxops._core.dtypes import is_float
 from jaxops._core.primitives import Function, KernelPath, Paths, apply, apply_linear, pick, put
 from jaxops._core.sharding import Spec, spec_of, vary_alike, with_result_specs
+from jaxops._core.target import Target, current_target, tracing_for
 
 
 class Binding:
@@ -138,7 +139,8 @@ class Binding:
                 return _typed([moved], self.output_types)
             pull = functools.partial(self._pull(live).portable, *args[: -len(tangents)])
             grads = vary_alike(_zeros(self.output_types), args)
-            return jax.linear_transpose(pull, *grads)(list(tangents))
+            with tracing_for(Target(current_target().platform, is_differentiated=True)):
+                return jax.linear_transpose(pull, *grads)(list(tangents))
 
         name = f"{self.name}_jvp"
         return self._paths(name, self.output_types, self.output_specs, lambda _: push, {})

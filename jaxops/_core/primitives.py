@@ -17,6 +17,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxops._core.target import Target, tracing_for
+
 Function = Callable[..., Sequence[Array]]
 # (arguments, results, tangents) -> the results' tangents. None stands for a zero.
 Derivative = Callable[[list[Array], list[Array], list[Array | None]], list[Array | None]]
@@ -104,7 +106,8 @@ def native_refusal(name: str, cause: str) -> NotImplementedError:
 def _choose_path(paths: Paths, module: mlir.ModuleContext, platform: str | None) -> Function:
     if not paths.kernels:
         return paths.portable
-    kernel = paths.kernels.get(platform) if platform else None
+    # Under `compute_on("device_host")`, a GPU's program lowers for the CPU but lacks its kernels.
+    kernel = paths.kernels.get(platform) if platform and platform in module.platforms else None
     exporting = module.lowering_parameters.for_export
     if paths.kernel_required:
         if exporting:
@@ -127,11 +130,21 @@ def _lower(
     ctx: mlir.LoweringRuleContext, *args: Any, platform: str | None, paths: Paths, **_: Any
 ) -> Any:
     function = _choose_path(paths, ctx.module_context, platform)
-    return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
+    target = Target(platform, is_differentiated=False)
+    # The caller's `enable_x64` may have ended, and float32 is accumulated in float64 without it.
+    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    accumulates = target.is_cpu_or_gpu and any(jnp.issubdtype(a.dtype, jnp.floating) for a in avals)
+    needs_x64 = accumulates or any(aval.dtype.itemsize == 8 for aval in avals)
+
+    def traced(*arrays: Array) -> Sequence[Array]:
+        with tracing_for(target), jax.enable_x64(needs_x64):
+            return function(*arrays)
+
+    return mlir.lower_fun(traced, multiple_results=True)(ctx, *args)
 
 
 def _evaluate(primitive: Primitive, *args: Array, paths: Paths, **params: Any) -> list[Array]:
-    # Compiled even when run eagerly, so that debug_nans sees results, not guarded branches.
+    # Compiled even when run eagerly, so that debug_nans sees results, not masked values.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = jax.jit(functools.partial(primitive.bind, paths=paths, **params))(*args)
     if jax.debug_nans.value and any(jnp.isnan(result).any() for result in results):

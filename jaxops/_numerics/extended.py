@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.target import current_target
 from jaxops._numerics.floats import bits_dtype, largest_exponent, power_of_two
 
 # Far below any other exponent, yet 2**31 of them add up within float32.
@@ -105,3 +106,8 @@ class Extended(NamedTuple):
 
 Number = Any  # a Plain or a Extended
 NumberType = type[Plain] | type[Extended]
+
+
+def number_type() -> NumberType:
+    """What to multiply in. An op's second derivatives have only the range of plain floats."""
+    return Plain if current_target().is_differentiated else Extended

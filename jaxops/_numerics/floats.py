@@ -1,14 +1,17 @@
 """Exact scaling by powers of two, and other care that floating-point ranges need."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._core.dtypes import compute_dtype
+from jaxops._core.target import current_target
+
+Tree = TypeVar("Tree")
 
 HEADROOM = 2.0**32  # dividing by this leaves room to add more terms than any array has
 
@@ -18,9 +21,34 @@ def opaque(constant: float, like: Array) -> Array:
     return lax.optimization_barrier(jnp.asarray(constant, like.dtype))
 
 
+def unshared(arrays: Tree) -> Tree:
+    """`arrays`, such that what is computed from them is not merged with the same work elsewhere.
+
+    On a GPU, XLA tends to write out an array that several passes share, however cheap it is.
+    """
+    return lax.optimization_barrier(arrays) if current_target().is_gpu else arrays
+
+
 def upcast(x: Array) -> Array:
     """Half types as float32, and any other type as it is."""
     return x.astype(compute_dtype(x.dtype))
+
+
+def has_accumulator(x: Array) -> bool:
+    """Whether `x` is float32 where there is float64, which has room for its sums and squares."""
+    return x.dtype == np.float32 and current_target().is_cpu_or_gpu
+
+
+def to_accumulator(x: Array) -> Array:
+    return x.astype(np.float64) if has_accumulator(x) else x
+
+
+def guarded_sum(add_up: Callable[[Array], Array], x: Array) -> Array:
+    """The linear `add_up(x)`, even where a partial sum overflows. It may come in float64."""
+    if has_accumulator(x) or jnp.issubdtype(x.dtype, jnp.integer):
+        return add_up(to_accumulator(x))
+    total = add_up(x)
+    return jnp.where(jnp.isfinite(total), total, add_up(x / HEADROOM) * HEADROOM)
 
 
 def largest_exponent(dtype: DTypeLike) -> int:
@@ -49,18 +77,10 @@ def power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type(field << int(jnp.finfo(dtype).nmant), dtype)
 
 
-def scale_of(x: Array) -> Array:
-    """A power of two near `abs(x)`, by which division is exact."""
-    return power_of_two(exponent_of(x))
-
-
-@jax.custom_jvp
-def with_derivatives_of(model: Any, values: Any) -> Any:
-    """`values`, differentiated as `model`. Unless that happens, XLA drops the model's work."""
-    return values
-
-
-with_derivatives_of.defjvp(lambda primals, tangents: (with_derivatives_of(*primals), tangents[0]))
+def scale_of(x: Array, dtype: DTypeLike) -> Array:
+    """A power of two near `abs(x)`, by which division is exact. It and its inverse fit `dtype`."""
+    limit = largest_exponent(dtype)
+    return power_of_two(jnp.clip(exponent_of(x), -limit, limit))
 
 
 def reciprocal_or_zero(x: Array) -> Array:

@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._numerics.extended import Extended, NumberType
-from jaxops._numerics.rescue import plain_or_extended, running_products
+from jaxops._core.target import current_target
+from jaxops._numerics.extended import number_type
+from jaxops._numerics.floats import to_accumulator
+from jaxops._numerics.products import SplitProduct
 from jaxops._numerics.scan_axis import ScanAxis, run_starts
 from jaxops._numerics.views import View
 
@@ -35,6 +37,12 @@ class Groups(Protocol):
     def count(self, chosen: Array, dtype: DTypeLike) -> Array: ...
 
     def sum(self, x: Array) -> Array: ...
+
+    def sum_or_count(self, x: Array, chosen: Array) -> tuple[Array, Array]:
+        """The sum of the elements that are not `chosen`, and the count of those that are."""
+
+    def spread_sum(self, x: Array) -> Array:
+        """`spread(sum(x))`."""
 
     def max(self, x: Array) -> Array: ...
 
@@ -91,6 +99,16 @@ class Slices:
     def sum(self, x: Array) -> Array:
         return jnp.sum(self.keep(x), self.axes, keepdims=self.keepdims)
 
+    def sum_or_count(self, x: Array, chosen: Array) -> tuple[Array, Array]:
+        if not current_target().is_gpu:
+            return self.sum(jnp.where(chosen, 0, x)), self.count(chosen, x.dtype)
+        # XLA may give two sums a pass each, or write out their operands. One complex sum is fused.
+        both = self.sum(jnp.where(chosen, 1j, lax.complex(x, jnp.zeros_like(x))))
+        return both.real, both.imag
+
+    def spread_sum(self, x: Array) -> Array:
+        return self.spread(self.sum(x))
+
     def max(self, x: Array) -> Array:
         low = _limits(x.dtype)[0]
         return jnp.max(self.keep(x, low), self.axes, keepdims=self.keepdims, initial=low)
@@ -100,7 +118,7 @@ class Slices:
         return jnp.min(self.keep(x, high), self.axes, keepdims=self.keepdims, initial=high)
 
     def with_nans(self, extreme: Array, x: Array) -> Array:
-        if jnp.issubdtype(x.dtype, jnp.integer):
+        if jnp.issubdtype(x.dtype, jnp.integer) or current_target().platform != "cpu":
             return extreme
         # On a CPU, JAX 0.10 skips NaN in the extremes of 4096 elements or more. A sum of
         # magnitudes is NaN only if one of them is, and is quicker there than `any`.
@@ -110,14 +128,12 @@ class Slices:
         x = self.keep(x, 1)
         if jnp.issubdtype(x.dtype, jnp.integer):
             return jnp.prod(x, self.axes, keepdims=self.keepdims)
-        one = Extended(*(np.array(part, x.dtype) for part in Extended.one()))
-        return (
-            lax.reduce(Extended.of(x), one, Extended.times, self.axes)
-            .value()
-            .reshape(self.result_shape)
-        )
+        return SplitProduct(x, self.axes).whole().value().reshape(self.result_shape)
 
     def product_of_others(self, x: Array, factor: Array) -> Array:
+        if not current_target().is_differentiated:
+            others = SplitProduct(self.keep(x, 1), self.axes).without_each()
+            return others.times(others.of(self.keep(factor))).value()
         view = self.view
         merged = view.merge(self.keep(x, 1)), view.merge(self.keep(factor))
         return view.restore(_product_of_others(ScanAxis(view.axis), *merged))
@@ -159,13 +175,23 @@ class Segments:
         return self.sum(chosen.astype(np.int32)).astype(dtype)
 
     def sum(self, x: Array) -> Array:
-        return self._scatter("add", x, 0)
+        # A scatter adds one at a time, so a long segment would drift in float32.
+        return self._scatter("add", to_accumulator(x), 0).astype(x.dtype)
+
+    def sum_or_count(self, x: Array, chosen: Array) -> tuple[Array, Array]:
+        return self.sum(jnp.where(chosen, 0, x)), self.count(chosen, x.dtype)
+
+    def spread_sum(self, x: Array) -> Array:
+        # Rounding the table first would take a launch of its own.
+        return self.spread(self.sum(to_accumulator(x))).astype(x.dtype)
 
     def max(self, x: Array) -> Array:
         return self._scatter("max", x, _limits(x.dtype)[0])
 
     def min(self, x: Array) -> Array:
-        return self._scatter("min", x, _limits(x.dtype)[1])
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            return self._scatter("min", x, _limits(x.dtype)[1])
+        return -self.max(-x)  # a GPU has an atomic maximum of floats, but loops for a minimum
 
     def with_nans(self, extreme: Array, x: Array) -> Array:
         return extreme  # a scatter keeps them
@@ -182,7 +208,7 @@ class Segments:
         order, ids, boundaries = self._sorted()
         scan_axis = ScanAxis(0, boundaries=self._as_column(boundaries))
         is_last = ScanAxis(0, reverse=True).shift(boundaries, True)
-        products = running_products(scan_axis, self.keep(x, 1)[order])
+        products = scan_axis.products(number_type().of(self.keep(x, 1)[order])).value()
         return self._scatter("set", products, 1, jnp.where(is_last, ids, -1))
 
     def product_of_others(self, x: Array, factor: Array) -> Array:
@@ -199,12 +225,9 @@ def _limits(dtype: np.dtype) -> tuple[float, float]:
 
 
 def _product_of_others(scan_axis: ScanAxis, x: Array, factor: Array) -> Array:
-    """What came before, times what follows: dividing the product by `x` would fail at a zero."""
-
-    def rule(number: NumberType) -> Array:
-        before, after = (
-            way.products_before(number.of(x)) for way in (scan_axis, scan_axis.backwards())
-        )
-        return before.times(after).times(number.of(factor)).value()
-
-    return plain_or_extended(rule, scan_axis, x, factor)
+    """What came before, times what follows. Unlike a division, it has derivatives at a zero."""
+    number: Any = number_type()
+    before, after = (
+        way.products_before(number.of(x)) for way in (scan_axis, scan_axis.backwards())
+    )
+    return before.times(after).times(number.of(factor)).value()

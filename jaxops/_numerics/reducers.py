@@ -10,21 +10,24 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core.backends import ArrayType, Residuals
 from jaxops._core.dtypes import compute_dtype
+from jaxops._core.target import current_target
 from jaxops._numerics.floats import (
     HEADROOM,
     gap_below,
+    guarded_sum,
+    has_accumulator,
     opaque,
     reciprocal_or_zero,
     scale_of,
     sqrt_with_flat_zero,
+    to_accumulator,
 )
 from jaxops._numerics.groups import Groups
 from jaxops._numerics.norms import directions, scaled_norm
-from jaxops._numerics.rescue import quick_or_careful
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,23 +74,12 @@ def _finite_limits(dtype: np.dtype) -> Any:
     return np.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
 
 
-def _divided_sum(groups: Groups, x: Array, divisor: Array | float) -> Array:
-    """`sum(x) / divisor`, even where a partial sum overflows."""
-
-    def rescaled() -> Array:
-        return groups.sum(x / HEADROOM) / divisor * HEADROOM
-
-    quick = groups.sum(x) / divisor
-    return quick_or_careful(jnp.isfinite(quick), quick, rescaled, x.size - quick.size)
-
-
 class Sum(Reducer):
     name = "sum"
     keeps_integers = is_linear = True
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
-        is_integer = jnp.issubdtype(x.dtype, jnp.integer)
-        return {"value": groups.sum(x) if is_integer else _divided_sum(groups, x, 1)}
+        return {"value": guarded_sum(groups.sum, x)}
 
     def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         return groups.spread(grad)
@@ -104,7 +96,8 @@ class Mean(Reducer):
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         size = groups.size(x.dtype)
         divisor = self.divisor(jnp.maximum(size, 1))
-        mean = jnp.where(size == 0, groups.undefined, _divided_sum(groups, x, divisor))
+        mean = guarded_sum(lambda x: groups.sum(x) / divisor.astype(x.dtype), x)
+        mean = jnp.where(size == 0, groups.undefined, mean)
         return {"value": mean, "divisor": jnp.broadcast_to(divisor, mean.shape)}
 
     def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
@@ -217,13 +210,12 @@ class SquaredNorm(Reducer):
     neutral = 0
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
-        quick = groups.sum(x * x)
-        is_sound = ~(quick < jnp.finfo(x.dtype).tiny * HEADROOM**2)
-
-        def rescaled() -> Array:  # squares that underflow one by one may add up to a number
-            return groups.sum(jnp.square(x * opaque(HEADROOM, x))) / HEADROOM**2
-
-        return {"value": quick_or_careful(is_sound, quick, rescaled, x.size - quick.size)}
+        total = groups.sum(jnp.square(to_accumulator(x)))
+        if has_accumulator(x):
+            return {"value": total}
+        # Squares that underflow one by one may add up to a number.
+        rescaled = groups.sum(jnp.square(x * opaque(HEADROOM, x))) / HEADROOM**2
+        return {"value": jnp.where(total < jnp.finfo(x.dtype).tiny * HEADROOM**2, rescaled, total)}
 
     def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         return x * groups.spread(grad) * 2
@@ -238,19 +230,27 @@ class LogSumExp(Reducer):
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         peak = groups.max(x)
-        gaps = gap_below(x, groups.spread(peak))
+        shift = groups.spread(jnp.maximum(peak, jnp.finfo(x.dtype).min))  # -inf ties with nothing
         # Without the 1 of the peak in the sum, log1p keeps what is far below it.
-        rest = groups.sum(jnp.where(gaps == 0, 0, jnp.exp(gaps)))
-        rest += jnp.maximum(groups.count(gaps == 0, x.dtype) - 1, 0)
+        rest, ties = groups.sum_or_count(jnp.exp(x - shift), x == shift)
+        # XLA may round `x` anew, so that none equals the peak. Its 1 is then in the sum.
+        rest = jnp.maximum(rest + (ties - 1), 0)
         return {"value": peak + jnp.log1p(rest), "peak": peak, "rest": rest}
 
     def weights(self, groups: Groups, x: Array, peak: Array) -> Array:
         """The softmax. `exp(x - result)` would lose it beside a large offset."""
         terms = jnp.exp(gap_below(x, groups.spread(peak)))
-        return terms * groups.spread(reciprocal_or_zero(groups.sum(terms)))
+        return terms * reciprocal_or_zero(groups.spread_sum(terms))
 
     def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
-        return self.weights(groups, x, residuals["peak"]) * groups.spread(grad)
+        if current_target().is_differentiated:
+            return self.weights(groups, x, residuals["peak"]) * groups.spread(grad)
+        terms = jnp.exp(gap_below(x, groups.spread(residuals["peak"])))
+        return terms * groups.spread(grad / (1 + residuals["rest"]))
+
+
+def _centered(groups: Groups, x: Array, scale: Array, center: Array) -> Array:
+    return x * groups.spread(1 / scale) - groups.spread(center)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -267,14 +267,11 @@ class Variance(Reducer):
     residuals = ("scale", "center", "offset", "factor")
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
-        low, high = groups.min(x), groups.max(x)
-        size = groups.size(x.dtype)
-        scale = scale_of(jnp.maximum(high, -low))
-        rough_mean = groups.sum(x * groups.spread(1 / scale)) / jnp.maximum(size, 1)
-        # Clamped, the center of equal values is that value, and their variance exactly zero.
-        center = jnp.where(size == 0, 0, jnp.clip(rough_mean, low / scale, high / scale))
-        _, offset, variance, factor = self._moments(groups, x, scale, center)
+        size = groups.size(to_accumulator(x).dtype)
+        measure = self._in_float64 if has_accumulator(x) else self._scaled
+        scale, center, offset, variance = measure(groups, x, size)
         value = jnp.where(size > self.ddof, self.value(variance, scale), groups.undefined)
+        factor = self.factor(variance, self._weight(size))
         return {
             "value": value,
             "scale": scale,
@@ -283,16 +280,31 @@ class Variance(Reducer):
             "factor": factor,
         }
 
-    def _moments(
-        self, groups: Groups, x: Array, scale: Array, center: Array
-    ) -> tuple[Array, Array, Array, Array]:
-        size = groups.size(x.dtype)
-        centered = x * groups.spread(1 / scale) - groups.spread(center)
+    def _in_float64(self, groups: Groups, x: Array, size: Array) -> tuple[Array, ...]:
+        exact, count, info = to_accumulator(x), jnp.maximum(size, 1), jnp.finfo(x.dtype)
+        mean = groups.sum(exact) / count
+        # Rounded, the center of equal values is that value, and their variance exactly zero.
+        center = lax.reduce_precision(mean, info.nexp, info.nmant)
+        squares = groups.sum(jnp.square(exact - groups.spread(center)))
+        offset = jnp.where(squares == 0, 0, mean - center)
+        variance = jnp.maximum(squares - count * offset * offset, 0) * self._weight(size)
+        scale = scale_of(jnp.maximum(jnp.abs(center), jnp.sqrt(squares / count)), x.dtype)
+        return scale, center / scale, offset / scale, variance / (scale * scale)
+
+    def _scaled(self, groups: Groups, x: Array, size: Array) -> tuple[Array, ...]:
+        low, high = groups.min(x), groups.max(x)
+        scale = scale_of(jnp.maximum(high, -low), x.dtype)
+        rough_mean = groups.sum(x * groups.spread(1 / scale)) / jnp.maximum(size, 1)
+        # Clamped, the center of equal values is that value, and their variance exactly zero.
+        center = jnp.where(size == 0, 0, jnp.clip(rough_mean, low / scale, high / scale))
+        return scale, center, *self._moments(groups, _centered(groups, x, scale, center), size)
+
+    def _moments(self, groups: Groups, centered: Array, size: Array) -> tuple[Array, Array]:
         offset = groups.sum(centered) / jnp.maximum(size, 1)
-        deviations = centered - groups.spread(offset)
-        weight = reciprocal_or_zero(jnp.maximum(size - self.ddof, 0))
-        variance = groups.sum(deviations * deviations) * weight
-        return deviations, offset, variance, self.factor(variance, weight)
+        return offset, groups.sum(jnp.square(centered - groups.spread(offset))) * self._weight(size)
+
+    def _weight(self, size: Array) -> Array:
+        return reciprocal_or_zero(jnp.maximum(size - self.ddof, 0))
 
     def value(self, variance: Array, scale: Array) -> Array:
         return variance * scale * scale
@@ -304,8 +316,13 @@ class Variance(Reducer):
         return scale
 
     def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
-        scale, center = residuals["scale"], residuals["center"]
-        deviations, _, _, factor = self._moments(groups, x, scale, center)
+        scale, offset, factor = (residuals[name] for name in ("scale", "offset", "factor"))
+        centered = _centered(groups, x, scale, residuals["center"])
+        if current_target().is_differentiated:
+            size = groups.size(x.dtype)
+            offset, variance = self._moments(groups, centered, size)
+            factor = self.factor(variance, self._weight(size))
+        deviations = centered - groups.spread(offset)
         local = deviations * groups.spread(factor) * groups.spread(self.unit(scale))
         return local * groups.spread(grad)
 

@@ -1,7 +1,6 @@
 """Parallel scans along an axis, for the portable path."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.target import current_target
 from jaxops._numerics.extended import Number
 
 Tree = TypeVar("Tree")
+Combine = Callable[[Any, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +27,6 @@ class ScanAxis:
 
     def backwards(self) -> "ScanAxis":
         return dataclasses.replace(self, reverse=not self.reverse)
-
-    def steps(self, x: Array) -> int:
-        """How many times a scan of `x` combines two values."""
-        return math.prod(size - (axis == self.axis) for axis, size in enumerate(x.shape))
 
     def shift(self, values: Tree, fill: Any) -> Tree:
         """Each element's predecessor, and `fill` for those that have none."""
@@ -78,17 +75,68 @@ class ScanAxis:
 
     def _step(self, x: Array, fill: Any, toward_lower: bool) -> Array:
         edges = (-1, 1, 0) if toward_lower else (1, -1, 0)
-        padding = [edges if axis == self.axis else (0, 0, 0) for axis in range(x.ndim)]
+        padding = _on_axis(x.ndim, self.axis, edges, (0, 0, 0))
         return lax.pad(x, np.array(fill, x.dtype), padding)
 
-    def _scan(self, combine: Callable[[Any, Any], Any], values: Any, identity: Any) -> Any:
+    def _scan(self, combine: Combine, values: Any, identity: Any) -> Any:
+        target = current_target()
+        if jax.export.is_symbolic_dim(jax.tree.leaves(values)[0].shape[self.axis]):
+            return self._scan_by_doubling(combine, values, identity)
+        if target.is_differentiated or not target.is_cpu_or_gpu:
+            return lax.associative_scan(jax.jit(combine), values, self.reverse, self.axis)
+        leaves, tree = jax.tree.flatten(values)
+        identity = jax.tree.map(lambda x, fill: np.array(fill, x.dtype), values, identity)
+        return self._scan_by_blocks(
+            jax.jit(combine), jax.tree.unflatten(tree, jnp.broadcast_arrays(*leaves)), identity
+        )
+
+    def _scan_by_blocks(self, combine: Combine, values: Any, identity: Any) -> Any:
+        """Scans within blocks, then their totals, and carries those into the blocks."""
+        axis, shape = self.axis, jax.tree.leaves(values)[0].shape
+        # A window repeats work, which costs a CPU more than another level does.
+        size = 8 if current_target().is_gpu else 4
+        length, count = shape[axis], -(-shape[axis] // size)
+        if length <= size:
+            return self._scan_by_window(combine, values, identity, axis)
+
+        def in_blocks(x: Array, fill: np.ndarray) -> Array:
+            padding = _on_axis(x.ndim, axis, (0, count * size - length, 0), (0, 0, 0))
+            return lax.pad(x, fill, padding).reshape(*shape[:axis], count, size, *shape[axis + 1 :])
+
+        def in_line(x: Array) -> Array:
+            line = x.reshape(*shape[:axis], count * size, *shape[axis + 1 :])
+            return lax.slice_in_dim(line, 0, length, axis=axis)
+
+        blocks = jax.tree.map(in_blocks, values, identity)
+        within = self._scan_by_window(combine, blocks, identity, axis + 1)
+        last = 0 if self.reverse else size - 1
+        totals = jax.tree.map(lambda x: lax.index_in_dim(x, last, axis + 1, keepdims=False), within)
+        carries = jax.tree.map(
+            lambda x, fill: jnp.expand_dims(self._step(x, fill, self.reverse), axis + 1),
+            self._scan_by_blocks(combine, totals, identity),
+            identity,
+        )
+        return jax.tree.map(in_line, combine(carries, within))
+
+    def _scan_by_window(self, combine: Combine, values: Any, identity: Any, axis: int) -> Any:
+        first = jax.tree.leaves(values)[0]
+        reach = first.shape[axis] - 1
+        if reach <= 0:
+            return values
+        return lax.reduce_window(
+            values,
+            identity,
+            (lambda later, earlier: combine(earlier, later)) if self.reverse else combine,
+            _on_axis(first.ndim, axis, reach + 1, 1),
+            (1,) * first.ndim,
+            _on_axis(first.ndim, axis, (0, reach) if self.reverse else (reach, 0), (0, 0)),
+        )
+
+    def _scan_by_doubling(self, combine: Combine, values: Any, identity: Any) -> Any:
+        """A tree's depth must be known, so an exported length doubles its reach, up to 2**31."""
         first = jax.tree.leaves(values)[0]
         length = first.shape[self.axis]
-        if not jax.export.is_symbolic_dim(length):
-            return lax.associative_scan(jax.jit(combine), values, self.reverse, self.axis)
-
-        # A tree's depth must be known, so an exported length doubles its reach, up to 2**31.
-        shape = [length if axis == self.axis else 1 for axis in range(first.ndim)]
+        shape = _on_axis(first.ndim, self.axis, length, 1)
         index = lax.broadcasted_iota(np.int32, shape, self.axis)
         rank = jnp.flip(index, self.axis) if self.reverse else index
 
@@ -106,6 +154,10 @@ class ScanAxis:
 def run_starts(ids: Array) -> Array:
     """Where each id differs from the one before. The first starts a run whatever this says."""
     return ids != jnp.roll(ids, 1)
+
+
+def _on_axis(ndim: int, axis: int, value: Any, elsewhere: Any) -> list[Any]:
+    return [value if index == axis else elsewhere for index in range(ndim)]
 
 
 def _multiply(earlier: Number, later: Number) -> Number:

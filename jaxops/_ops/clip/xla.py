@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.dtypes import compute_dtype, promoted_dtype
+from jaxops._core.target import current_target
 from jaxops._numerics.floats import (
     exponent_of,
+    has_accumulator,
     power_of_two,
     reciprocal_or_zero,
     round_toward_zero,
+    to_accumulator,
     upcast,
 )
 from jaxops._numerics.groups import Slices
@@ -19,16 +23,52 @@ from jaxops._numerics.norms import Parts, directions, scaled_norm, sum_over
 from jaxops._ops.clip.contract import ClipOptions
 
 
-class _ClipFactors:
-    """What holds the norms of `parts`, over `divisor`, within `bound`."""
+def _classify(norm: Array, measure: Array, bound: Array) -> tuple[Array, Array]:
+    """Which slices come out NaN, and which are clipped. Any multiple of their `norm` will do."""
+    # A traced bound cannot be refused, so a bad one shows as NaN.
+    is_faulty = (~jnp.isfinite(norm) & (bound != jnp.inf)) | ~(bound >= 0)
+    return is_faulty, ((measure > bound) | ((bound == 0) & (norm > 0))) & ~is_faulty
 
-    def __init__(self, parts: Parts, bound: Array, divisor: Array | float = 1) -> None:
+
+class _InFloat64:
+    """For float32, whose squares and ratios all fit."""
+
+    def __init__(self, parts: Parts, bound: Array, divisor: Array | float) -> None:
+        self.parts = [(groups, to_accumulator(x)) for groups, x in parts]
+        self.divisor = jnp.asarray(divisor, np.float64)
+        norm = jnp.sqrt(sum_over([(groups, x * x) for groups, x in self.parts]))
+        info = jnp.finfo(bound.dtype)  # compared once rounded, as a caller would see it
+        measure = lax.reduce_precision(norm / self.divisor, info.nexp, info.nmant)
+        self.is_faulty, self.is_clipped = _classify(norm, measure, to_accumulator(bound))
+        self.norm = jnp.where(self.is_clipped, norm, 1)
+        ratio = jnp.where(self.is_clipped, to_accumulator(bound) * self.divisor / self.norm, 1)
+        self.ratio = jnp.where(self.is_faulty, jnp.nan, ratio)
+
+    def outputs(self) -> list[Array]:
+        return [x * groups.spread(self.ratio) for groups, x in self.parts]
+
+    def gradients(self, grads: Sequence[Array]) -> tuple[list[Array], Array]:
+        # Masked by element, not by slice, the dot product need not wait for the norm.
+        terms = [
+            (groups, jnp.where(jnp.isfinite(x), x, 0), to_accumulator(grad))
+            for (groups, x), grad in zip(self.parts, grads, strict=True)
+        ]
+        dot = sum_over([(groups, x * grad) for groups, x, grad in terms])
+        along = jnp.where(self.is_clipped, dot / self.norm, 0)
+        dparts = [
+            (grad - x * groups.spread(along / self.norm)) * groups.spread(self.ratio)
+            for groups, x, grad in terms
+        ]
+        return dparts, (along * jnp.where(self.is_faulty, jnp.nan, self.divisor)).sum()
+
+
+class _Scaled:
+    """For any dtype: norms are kept as a power of two, and a root near one."""
+
+    def __init__(self, parts: Parts, bound: Array, divisor: Array | float) -> None:
         self.parts, self.bound, self.divisor = parts, bound, divisor
         self.scale, root = scaled_norm([(groups, lax.stop_gradient(x)) for groups, x in parts])
-        # A traced bound cannot be refused, so a bad one shows as NaN.
-        self.is_faulty = (~jnp.isfinite(root) & (bound != jnp.inf)) | ~(bound >= 0)
-        exceeds = (root / divisor * self.scale > bound) | ((bound == 0) & (root > 0))
-        self.is_clipped = exceeds & ~self.is_faulty
+        self.is_faulty, self.is_clipped = _classify(root, root / divisor * self.scale, bound)
         self.root = jnp.where(self.is_clipped, root, 1)
 
     def _shrink(self, arrays: Sequence[Array], root: Array) -> list[Array]:
@@ -64,10 +104,17 @@ class _ClipFactors:
         return self._shrink(across, root), dbound.sum()
 
 
-def _slice_factors(options: ClipOptions, x: Array, bound: Array) -> _ClipFactors:
+def _clip_factors(parts: Parts, bound: Array, divisor: Array | float = 1) -> _InFloat64 | _Scaled:
+    """What holds the norms of `parts`, over `divisor`, within `bound`."""
+    # On a CPU, XLA would write out the float64 arrays that several steps use.
+    in_float64 = has_accumulator(bound) and current_target().is_gpu
+    return (_InFloat64 if in_float64 else _Scaled)(parts, bound, divisor)
+
+
+def _slice_factors(options: ClipOptions, x: Array, bound: Array) -> _InFloat64 | _Scaled:
     slices = Slices(x.shape, options.axes)
     divisor = jnp.maximum(slices.size(bound.dtype), 1) if options.averages else 1
-    return _ClipFactors([(slices, upcast(x))], bound, divisor)
+    return _clip_factors([(slices, upcast(x))], bound, divisor)
 
 
 class PortableClip(Portable[ClipOptions]):
@@ -101,7 +148,7 @@ class PortableGlobalNorm(Portable[None]):
 
 class PortableGlobalClip(Portable[None]):
     def forward(self, options: None, leaves: list[Array], bound: Array) -> Results:
-        clipped = _ClipFactors(_parts(leaves), bound).outputs()
+        clipped = _clip_factors(_parts(leaves), bound).outputs()
         return [round_toward_zero(y, x.dtype) for y, x in zip(clipped, leaves, strict=True)], {}
 
     def backward(
@@ -112,4 +159,4 @@ class PortableGlobalClip(Portable[None]):
         leaves: list[Array],
         bound: Array,
     ) -> Gradients:
-        return _ClipFactors(_parts(leaves), bound).gradients([g.astype(bound.dtype) for g in grad])
+        return _clip_factors(_parts(leaves), bound).gradients([g.astype(bound.dtype) for g in grad])

@@ -136,8 +136,8 @@ reduce_dot = ReduceDot(
     "reduce_dot",
     """`sum(x * y)` over `axis`.
 
-    Half types are multiplied and summed in float32, and products that overflow may still cancel.
-    Integers stay integers, widened as by `jnp.sum`.
+    Half types are multiplied and summed in float32 or wider, and products that overflow may still
+    cancel. Integers stay integers, widened as by `jnp.sum`.
 
     Example:
         >>> jaxops.reduce_dot(jnp.float16([300, 300, 2]), jnp.float16([300, -300, 4]))

@@ -5,9 +5,14 @@ from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.dtypes import compute_dtype, is_float, promoted_dtype, sum_dtype
-from jaxops._numerics.floats import largest_exponent, opaque, upcast
+from jaxops._numerics.floats import (
+    has_accumulator,
+    largest_exponent,
+    opaque,
+    to_accumulator,
+    upcast,
+)
 from jaxops._numerics.groups import Slices
-from jaxops._numerics.rescue import quick_or_careful
 from jaxops._ops.dot.contract import DenseOptions, DotOptions
 
 
@@ -19,16 +24,14 @@ class PortableDot(Portable[DotOptions]):
             return slices.sum(x.astype(dtype) * y.astype(dtype)), {}
 
         left, right = x.astype(compute_dtype(dtype)), y.astype(compute_dtype(dtype))
-
-        def rescaled() -> Array:
-            # Leaves room for the largest products, and for any number of them.
-            room = 2.0 ** (largest_exponent(left.dtype) // 2 + 17)
-            shrink, grow = opaque(1 / room, left), opaque(room, left)
-            return slices.sum((left * shrink) * (right * shrink)) * grow * grow
-
-        quick = slices.sum(left * right)
-        steps = x.size - quick.size
-        return quick_or_careful(jnp.isfinite(quick), quick, rescaled, steps), {}
+        total = slices.sum(to_accumulator(left) * to_accumulator(right))
+        if has_accumulator(left):
+            return total, {}
+        # Leaves room for the largest products, and for any number of them.
+        room = 2.0 ** (largest_exponent(left.dtype) // 2 + 17)
+        shrink, grow = opaque(1 / room, left), opaque(room, left)
+        rescaled = slices.sum((left * shrink) * (right * shrink)) * grow * grow
+        return jnp.where(jnp.isfinite(total), total, rescaled), {}
 
     def backward(
         self, options: DotOptions, grad: Array, residuals: Residuals, x: Array, y: Array

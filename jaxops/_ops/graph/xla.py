@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.dtypes import promoted_dtype
-from jaxops._numerics.floats import upcast
+from jaxops._numerics.floats import unshared, upcast
 from jaxops._numerics.groups import Segments
 from jaxops._ops.graph.contract import in_compute_dtype
 from jaxops._ops.segment.contract import SegmentOptions
@@ -61,12 +61,15 @@ class PortableGraph(Portable[SegmentOptions]):
     ) -> Gradients:
         graph = _Graph(options.num_segments, data, sources, targets, weights)
         reducer, messages = options.reducer, graph.messages()
-        dmessages = reducer.backward(graph.targets, messages, upcast(grad), residuals)
-        dweights = None
+        # Each pass finds the extremes for itself, so that no flag is stored for each message.
+        own = unshared(residuals) if reducer.is_extreme else residuals
+        dmessages = reducer.backward(graph.targets, messages, upcast(grad), own)
+        ddata, dweights = graph.sources.sum(graph.weighted(dmessages)), None
         if weights is not None:
+            own = unshared(own) if reducer.is_extreme else own
+            dmessages = reducer.backward(graph.targets, messages, upcast(grad), own)
             # A row that falls short of an extreme may be infinite, and 0 * inf is NaN.
-            contributes = reducer.contributes(graph.targets, messages, residuals)
+            contributes = reducer.contributes(graph.targets, messages, own)
             rows = jnp.where(contributes, graph.sources.spread(graph.data), 0)
             dweights = (dmessages * rows).sum(range(1, rows.ndim)).reshape(weights.shape)
-        ddata = graph.sources.sum(graph.weighted(dmessages))
         return ddata, None, None, dweights, fill_gradient(residuals, fill, grad)

@@ -1,6 +1,6 @@
 """The portable path of the recurrence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,16 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._numerics.extended import Number, NumberType
-from jaxops._numerics.rescue import plain_or_extended
+from jaxops._numerics.extended import Number, NumberType, number_type
 from jaxops._ops.recurrence.contract import RecurrenceOptions
 from jaxops._ops.recurrence.operands import Operands, lift
 
 
 class _Recurrence(Operands):
-    def solve(self, rule: Callable[[NumberType], Any], *terms: Array) -> Any:
-        return plain_or_extended(rule, self.scan_axis, self.a, self.b, self.initial, *terms)
-
     def states(self, number: NumberType, inputs: Number, initial: Array) -> Number:
         gains, states = self.scan_axis.recurrence(lift(number, self.a), inputs)
         return gains.times(lift(number, jnp.expand_dims(initial, self.scan_axis.axis))).plus(states)
@@ -32,34 +28,27 @@ class _Recurrence(Operands):
 
 class PortableRecurrence(Portable[RecurrenceOptions]):
     def forward(self, options: RecurrenceOptions, *operands: Any) -> Results:
-        recurrence = _Recurrence(options, *operands)
-
-        def rule(number: NumberType) -> Array:
-            return recurrence.states(number, lift(number, recurrence.b), recurrence.initial).value()
-
-        return recurrence.solve(rule), {}
+        recurrence, number = _Recurrence(options, *operands), number_type()
+        return recurrence.states(number, lift(number, recurrence.b), recurrence.initial).value(), {}
 
     def backward(
         self, options: RecurrenceOptions, grad: Array, residuals: Residuals, *operands: Any
     ) -> Gradients:
-        recurrence = _Recurrence(options, *operands)
-        grad = recurrence.full(grad)
-
-        def rule(number: NumberType) -> tuple[Array, Array, Array]:
-            db = recurrence.scan_axis.adjoint(lift(number, recurrence.a), lift(number, grad))
-            da = db.times_or_zero(recurrence.previous_states(number))
-            return da.value(), db.value(), recurrence.initial_gradient(number, db)
-
-        return recurrence.gradients(*recurrence.solve(rule, grad))
+        recurrence, number = _Recurrence(options, *operands), number_type()
+        db = recurrence.scan_axis.adjoint(
+            lift(number, recurrence.a), lift(number, recurrence.full(grad))
+        )
+        da = db.times_or_zero(recurrence.previous_states(number))
+        return recurrence.gradients(da.value(), db.value(), recurrence.initial_gradient(number, db))
 
     def tangent(self, options: RecurrenceOptions, tangents: Sequence[Any], *operands: Any) -> Array:
-        recurrence = _Recurrence(options, *operands)
-        da, db, dinitial = *map(recurrence.full, tangents[:2]), recurrence.step(tangents[2])
-
-        def rule(number: NumberType) -> Array:
-            inputs = lift(number, db)
-            if tangents[0] is not None:
-                inputs = lift(number, da).times(recurrence.previous_states(number)).plus(inputs)
-            return recurrence.states(number, inputs, dinitial).value()
-
-        return recurrence.solve(rule, da, db, dinitial)
+        recurrence, number = _Recurrence(options, *operands), number_type()
+        da, db, dinitial = tangents
+        inputs = lift(number, recurrence.full(db))
+        if da is not None:
+            inputs = (
+                lift(number, recurrence.full(da))
+                .times(recurrence.previous_states(number))
+                .plus(inputs)
+            )
+        return recurrence.states(number, inputs, recurrence.step(dinitial)).value()

@@ -121,7 +121,7 @@ reduce_sum = Reduction(
     reducers.Sum(),
     """Sums `x` over `axis`.
 
-    Half types are summed in float32. Integers stay integers, widened as by `jnp.sum`.
+    Half types are summed in float32 or wider. Integers stay integers, widened as by `jnp.sum`.
 
     Example:
         >>> jaxops.reduce_sum([3e38, 3e38, -3e38])

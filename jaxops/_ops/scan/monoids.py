@@ -6,9 +6,9 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._numerics.extended import NumberType
-from jaxops._numerics.floats import HEADROOM, gap_below, reciprocal_or_zero
-from jaxops._numerics.rescue import plain_or_extended, quick_or_careful, running_products
+from jaxops._core.target import current_target
+from jaxops._numerics.extended import number_type
+from jaxops._numerics.floats import gap_below, guarded_sum, to_accumulator
 from jaxops._numerics.scan_axis import ScanAxis
 
 
@@ -33,18 +33,10 @@ class Sum(Monoid):
     is_linear = True
 
     def forward(self, scan_axis: ScanAxis, x: Array) -> Array:
-        sums = scan_axis.sums(x)
-        if jnp.issubdtype(x.dtype, jnp.integer):
-            return sums
-        return quick_or_careful(
-            jnp.isfinite(sums),
-            sums,
-            lambda: scan_axis.sums(x / HEADROOM) * HEADROOM,
-            scan_axis.steps(x),
-        )
+        return guarded_sum(scan_axis.sums, x)
 
     def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
-        return scan_axis.backwards().sums(grad)
+        return scan_axis.backwards().sums(to_accumulator(grad))
 
 
 class Product(Monoid):
@@ -54,22 +46,18 @@ class Product(Monoid):
     def forward(self, scan_axis: ScanAxis, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jnp.integer):
             return scan_axis.scan(lax.mul, x, 1)
-        return running_products(scan_axis, x)
+        return scan_axis.products(number_type().of(x)).value()
 
     def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
         # What came before, times what follows: dividing the product by x would fail at a zero.
-        def rule(number: NumberType) -> Array:
-            after = scan_axis.adjoint(number.of(x), number.of(grad))
-            return scan_axis.products_before(number.of(x)).times(after).value()
-
-        return plain_or_extended(rule, scan_axis, x, grad)
+        number = number_type()
+        after = scan_axis.adjoint(number.of(x), number.of(grad))
+        return scan_axis.products_before(number.of(x)).times(after).value()
 
     def tangent(self, scan_axis: ScanAxis, x: Array, moved: Array) -> Array:
-        def rule(number: NumberType) -> Array:
-            inputs = scan_axis.products_before(number.of(x)).times(number.of(moved))
-            return scan_axis.recurrence(number.of(x), inputs)[1].value()
-
-        return plain_or_extended(rule, scan_axis, x, moved)
+        number = number_type()
+        inputs = scan_axis.products_before(number.of(x)).times(number.of(moved))
+        return scan_axis.recurrence(number.of(x), inputs)[1].value()
 
 
 class LogSumExp(Monoid):
@@ -80,20 +68,34 @@ class LogSumExp(Monoid):
     keeps_integers = False
 
     def forward(self, scan_axis: ScanAxis, x: Array) -> Array:
-        # The sum leaves out the 1 of its peak, so that log1p can keep what is far below it.
-        def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-            peak, b_leads = jnp.maximum(a[0], b[0]), b[0] > a[0]
-            share = jnp.exp(gap_below(jnp.minimum(a[0], b[0]), peak))
-            leading, trailing = jnp.where(b_leads, b[1], a[1]), jnp.where(b_leads, a[1], b[1])
-            return peak, leading + (1 + trailing) * share
-
-        peaks, rest = scan_axis.scan(combine, (x, jnp.zeros_like(x)), (self.identity, 0))
+        peaks, rest = _peaks_and_rest(scan_axis, x)
         return peaks + jnp.log1p(rest)
 
     def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
-        peaks, totals = _shifted_sums(scan_axis, lax.stop_gradient(x), _own_weight(x))
-        _, spread = _shifted_sums(scan_axis.backwards(), -peaks, grad * reciprocal_or_zero(totals))
-        return jnp.exp(gap_below(x, peaks)) * spread
+        if current_target().is_differentiated:
+            peaks, totals = _shifted_sums(scan_axis, lax.stop_gradient(x), _own_weight(x))
+            totals = jnp.where(totals == 0, 1, totals)
+        else:  # XLA merges this with the forward pass
+            peaks, rest = _peaks_and_rest(scan_axis, x)
+            totals = 1 + rest
+        levels, spread = _shifted_sums(scan_axis.backwards(), -peaks, grad / totals)
+        # Peaks only rise, so `levels` is `-peaks` again, and is at hand where `spread` is.
+        return jnp.exp(gap_below(x, -levels)) * spread
+
+
+def _peaks_and_rest(scan_axis: ScanAxis, x: Array) -> tuple[Array, Array]:
+    """The running peak, and the running sum of `exp(x - peak)` less the peak's own 1.
+
+    Without that 1, log1p can keep what is far below the peak.
+    """
+
+    def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        peak, b_leads = jnp.maximum(a[0], b[0]), b[0] > a[0]
+        share = jnp.exp(gap_below(jnp.minimum(a[0], b[0]), peak))
+        leading, trailing = jnp.where(b_leads, b[1], a[1]), jnp.where(b_leads, a[1], b[1])
+        return peak, leading + (1 + trailing) * share
+
+    return scan_axis.scan(combine, (x, jnp.zeros_like(x)), (-float("inf"), 0))
 
 
 def _own_weight(x: Array) -> Array:

@@ -186,7 +186,7 @@ segment_sum = SegmentReduction(
     reducers.Sum(),
     """Sums the rows of each segment. An empty segment gives 0.
 
-    The native kernel adds in float64, so long segments do not drift. Integers stay integers.
+    A CPU or a GPU adds in float64, so long segments do not drift. Integers stay integers.
 
     Example:
         >>> jaxops.segment_sum([1.0, 2.0, jnp.nan, 4.0], [1, 0, -1, 1], 3)

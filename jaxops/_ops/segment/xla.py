@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._numerics.floats import gap_below, upcast
+from jaxops._core.target import current_target
+from jaxops._numerics.floats import gap_below, unshared, upcast
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import LogSumExp
 from jaxops._ops.segment.contract import SegmentOptions, SoftmaxOptions
@@ -68,7 +69,7 @@ class PortableSoftmax(Portable[SoftmaxOptions]):
         segments, rows = _grouped(options.num_segments, ids, data)
         if options.log:
             total = _LOGSUMEXP.forward(segments, rows)
-            gaps = gap_below(rows, segments.spread(total["peak"]))
+            gaps = gap_below(rows, segments.spread(unshared(total["peak"])))
             value = segments.keep(gaps - segments.spread(jnp.log1p(total["rest"])), -jnp.inf)
         else:
             value = segments.keep(_LOGSUMEXP.weights(segments, rows, segments.max(rows)))
@@ -78,13 +79,17 @@ class PortableSoftmax(Portable[SoftmaxOptions]):
     def backward(
         self, options: SoftmaxOptions, grad: Array, residuals: Residuals, data: Array, ids: Array
     ) -> Gradients:
-        segments, rows, grad = _grouped(options.num_segments, ids, data, grad)
-        rows, grad = segments.keep(rows), segments.keep(grad)
-        peak = segments.max(lax.stop_gradient(rows))
-        weights = _LOGSUMEXP.weights(segments, rows, peak)
+        segments, rows, grad, value = _grouped(
+            options.num_segments, ids, data, grad, residuals["value"]
+        )
+        grad, peak = segments.keep(grad), segments.max(lax.stop_gradient(rows))
+        if current_target().is_differentiated:
+            weights = _LOGSUMEXP.weights(segments, segments.keep(rows), peak)
+        else:
+            weights = jnp.exp(value) if options.log else value
         if options.log:
-            drows = grad - weights * segments.spread(segments.sum(grad))
+            drows = grad - weights * segments.spread_sum(grad)
             drows = jnp.where(segments.spread(peak) == -jnp.inf, 0, drows)
         else:
-            drows = weights * (grad - segments.spread(segments.sum(weights * grad)))
+            drows = weights * (grad - segments.spread_sum(weights * grad))
         return segments.keep(drows).reshape(data.shape), None

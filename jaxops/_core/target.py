@@ -1,0 +1,43 @@
+"""What a portable rule is being traced for, which decides the form that it takes.
+
+A rule never branches on its data: that stops fusion, and makes each device wait for the others.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    platform: str | None  # None before lowering, and for a platform that JAX does not name
+    # Whether JAX is to differentiate or transpose the rule. It must then be made of ops that allow
+    # it, and recompute the residuals that have derivatives.
+    is_differentiated: bool
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform in ("cuda", "rocm")
+
+    @property
+    def is_cpu_or_gpu(self) -> bool:
+        """These have float64, and XLA folds the window of a `reduce_window` in order on them."""
+        return self.platform == "cpu" or self.is_gpu
+
+
+# Before lowering, rules are traced only for their derivatives.
+_target = contextvars.ContextVar("target", default=Target(None, is_differentiated=True))  # noqa: B039
+
+
+def current_target() -> Target:
+    return _target.get()
+
+
+@contextlib.contextmanager
+def tracing_for(target: Target) -> Iterator[None]:
+    token = _target.set(target)
+    try:
+        yield
+    finally:
+        _target.reset(token)

@@ -1,0 +1,110 @@
+"""The portable path has one form for each platform and dtype, with no branch on the data."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import compute_on
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from tests import numpy_ops
+from tests.helpers import assert_close, kernel_calls, split, value_and_vjp
+from tests.records import DIFFERENTIABLE, each
+
+COLLECTIVES = r"all-(reduce|gather|to-all)|reduce-scatter|collective-(permute|broadcast)"
+
+
+@each(DIFFERENTIABLE, medium=None)
+def test_no_branch_loop_or_kernel_and_no_64_bit_type_on_a_tpu(record):
+    sample = record.realistic.astype("float32")
+    traced = value_and_vjp(record.op, sample, implementation="xla").trace(*split(sample))
+    for platform in ("cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert not kernel_calls(text)
+        assert not re.search(r"stablehlo\.(case|if|while)", text)
+    assert not re.search(r"[<x]f64>|bitcast_convert.*i64>", text)
+
+
+def _along_whole_axes(record):
+    """The realistic sample's floats, and how to shard them so that the op's own axes are whole."""
+    if "axis" in record.realistic.options:
+        return record.realistic, P("batch")
+    floats = {"data": np.tile(record.realistic.arrays["data"], 4)}
+    return record.realistic.replace(**floats), P(None, "batch")
+
+
+_WITH_AXES = [r for r in DIFFERENTIABLE if "axis" in r.realistic.options or "segment" in r.name]
+
+
+@each(_WITH_AXES, quick=("clip_by_norm", "reduce_dot"))
+def test_an_op_along_unsharded_axes_has_no_collective(record):
+    sample, spec = _along_whole_axes(record)
+    sample = sample.astype("float32")
+    # The gradient of an operand that the shards share is rightly summed over them.
+    sharded = {name: x for name, x in sample.floats.items() if x.ndim == 2}
+    others = {name: x for name, x in sample.arrays.items() if name not in sharded}
+
+    def run(sharded):
+        output, pull = jax.vjp(lambda f: record.op(**f, **others, **sample.options), sharded)
+        return output, pull(jnp.cos(jnp.nan_to_num(output, neginf=0)))
+
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        with jax.set_mesh(jax.make_mesh((4,), ("batch",), axis_types=(kind,))):
+            compiled = jax.jit(run).lower(jax.device_put(sharded, spec)).compile()
+        assert not re.search(COLLECTIVES, compiled.as_text())
+
+
+def test_host_offload_in_a_gpu_program_calls_no_cpu_kernel():
+    offload = getattr(compute_on, "compute_on2", compute_on.compute_on)  # its name in JAX 0.10
+    offloaded = offload(
+        lambda x: jaxops.cumsum(x),
+        compute_type="device_host",
+        out_memory_spaces=jax.memory.Space.Device,
+    )
+    traced = jax.jit(offloaded).trace(np.ones(9, "f"))
+    assert not kernel_calls(traced.lower(lowering_platforms=("cuda",)).as_text())
+
+
+@pytest.mark.parametrize("implementation", ["xla", None])
+def test_x64_that_is_enabled_only_inside_jit(implementation):
+    def precise(x):
+        with jax.enable_x64(True):
+            return jaxops.cumsum(x.astype("float64"), implementation=implementation).astype("f")
+
+    assert jax.jit(precise)(np.float32([2**30, 1, -(2**30)]))[-1] == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["reduce_sum", "reduce_mean", "reduce_norm1", "reduce_dot"])
+def test_a_fused_input_is_not_copied(name, dtype):
+    def pairwise(a):
+        gaps = a[:, None] - a[None]
+        return getattr(jaxops, name)(*[gaps * gaps] * (1 + (name == "reduce_dot")), -1)
+
+    compiled = jax.jit(pairwise).lower(jax.ShapeDtypeStruct((512, 128), dtype)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 512 * 512 * 128 / 2
+
+
+@pytest.mark.parametrize("length", [1, 7, 8, 9, 64, 65, 600])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_scans_on_each_side_of_a_block(length, reverse):
+    """A recurrence does not commute, so a window that is folded out of order shows."""
+    rng = np.random.default_rng(length)
+    a, b = rng.uniform(-1.2, 1.2, (2, 2, length, 3)).astype("f")
+    states = jaxops.linear_recurrence(a, b, 1, reverse=reverse, implementation="xla")
+    assert_close(states, numpy_ops.linear_recurrence(a.astype(float), b.astype(float), 1, reverse))
+    ids = np.sort(rng.integers(4, size=length))
+    sums = jaxops.segment_cumsum(b[0], ids, reverse=reverse, implementation="xla")
+    assert_close(sums, numpy_ops.segment_scan("cumsum", b[0].astype(float), ids, reverse=reverse))
+
+
+def test_a_peak_that_a_fused_producer_rounds_anew():
+    """XLA contracts `x * 0.1 - peak` into one multiply-add, which is not zero at the peak."""
+    scaled = jax.jit(lambda x: jaxops.segment_logsumexp(x * 0.1, [0, 0, 0], implementation="xla"))
+    x = np.float32([1, 2, 3])
+    expected = np.log(np.exp([0.1, 0.2, 0.3]).sum(keepdims=True))
+    assert_close(scaled.lower(x).compile({"xla_backend_optimization_level": 3})(x), expected)
