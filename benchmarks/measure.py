@@ -39,7 +39,7 @@ def _is_float(tree: Any) -> bool:
     return jnp.issubdtype(jax.tree.leaves(tree)[0].dtype, jnp.floating)
 
 
-def _with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
     def both(grad: Any, *arrays: Any) -> Any:
         output, pull = jax.vjp(function, *arrays)
         return output, [dx for dx, x in zip(pull(grad), arrays, strict=True) if _is_float(x)]
@@ -133,7 +133,7 @@ def _contenders(case: Case, with_torch: bool, implementation: str | None) -> lis
     )
     jax.clear_caches()
     functions = [(OURS, ours), *((PLAIN, bound(function)) for function in BASELINES[case.op])]
-    contenders = [_compiled(name, f, _with_gradients(f), arrays, grad) for name, f in functions]
+    contenders = [_compiled(name, f, with_gradients(f), arrays, grad) for name, f in functions]
     expected = jax.tree.leaves(contenders[0].both())
     for contender in contenders[1:]:
         _require_agreement(case, PLAIN, expected, jax.tree.leaves(contender.both()))

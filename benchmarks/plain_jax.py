@@ -1,6 +1,7 @@
 """The best short code that a JAX user would write for each op. It is the baseline to beat."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,15 +14,35 @@ def clip_by_norm(x: Array, clip_value: float, axis: int | None) -> Array:
     return x * (clip_value / jnp.maximum(norm, clip_value))
 
 
+def clip_by_avg_norm(x: Array, clip_value: float, axis: int | None) -> Array:
+    return clip_by_norm(x, clip_value * (x.size if axis is None else x.shape[axis]), axis)
+
+
+def global_norm(tree: Any) -> Array:
+    return jnp.sqrt(sum(jnp.sum(x * x) for x in jax.tree.leaves(tree)))
+
+
 def clip_by_global_norm(tree: Any, clip_value: float) -> Any:
-    norm = jnp.sqrt(sum(jnp.sum(x * x) for x in jax.tree.leaves(tree)))
+    norm = global_norm(tree)
     return jax.tree.map(lambda x: x * (clip_value / jnp.maximum(norm, clip_value)), tree)
 
 
-def segment_mean(data: Array, ids: Array, num_segments: int) -> Array:
+def _sizes(data: Array, ids: Array, num_segments: int) -> Array:
     ones = jnp.ones((len(ids),) + (1,) * (data.ndim - 1), data.dtype)
-    counts = jax.ops.segment_sum(ones, ids, num_segments)
-    return jax.ops.segment_sum(data, ids, num_segments) / jnp.maximum(counts, 1)
+    return jnp.maximum(jax.ops.segment_sum(ones, ids, num_segments), 1)
+
+
+def segment_mean(data: Array, ids: Array, num_segments: int) -> Array:
+    return jax.ops.segment_sum(data, ids, num_segments) / _sizes(data, ids, num_segments)
+
+
+def segment_sqrt_n(data: Array, ids: Array, num_segments: int) -> Array:
+    return jax.ops.segment_sum(data, ids, num_segments) / jnp.sqrt(_sizes(data, ids, num_segments))
+
+
+def segment_variance(data: Array, ids: Array, num_segments: int) -> Array:
+    deviations = data - segment_mean(data, ids, num_segments)[ids]
+    return segment_mean(deviations * deviations, ids, num_segments)
 
 
 def segment_softmax(data: Array, ids: Array, num_segments: int) -> Array:
@@ -30,9 +51,18 @@ def segment_softmax(data: Array, ids: Array, num_segments: int) -> Array:
     return terms / jax.ops.segment_sum(terms, ids, num_segments)[ids]
 
 
-def segment_cumprod(data: Array, ids: Array) -> Array:
+def segment_logsumexp(data: Array, ids: Array, num_segments: int) -> Array:
+    peaks = jax.ops.segment_max(lax.stop_gradient(data), ids, num_segments)
+    return peaks + jnp.log(jax.ops.segment_sum(jnp.exp(data - peaks[ids]), ids, num_segments))
+
+
+def segment_log_softmax(data: Array, ids: Array, num_segments: int) -> Array:
+    return data - segment_logsumexp(data, ids, num_segments)[ids]
+
+
+def packed_scan(step: Callable[[Array, Array], Array], data: Array, ids: Array) -> Array:
     def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        return a[0] | b[0], jnp.where(b[0], b[1], a[1] * b[1])
+        return a[0] | b[0], jnp.where(b[0], b[1], step(a[1], b[1]))
 
     starts = (ids != jnp.roll(ids, 1)).reshape((-1,) + (1,) * (data.ndim - 1))
     return lax.associative_scan(combine, (starts, data))[1]
@@ -55,9 +85,16 @@ def recurrence_by_tree(a: Array, b: Array, axis: int) -> Array:
 
 
 def gather_segment_reduce(
-    data: Array, sources: Array, targets: Array, num_segments: int, reduction: str
+    data: Array,
+    sources: Array,
+    targets: Array,
+    num_segments: int,
+    reduction: str,
+    weights: Array | None = None,
 ) -> Array:
-    return getattr(jax.ops, f"segment_{reduction}")(data[sources], targets, num_segments)
+    messages = data[sources] if weights is None else data[sources] * weights[:, None]
+    reduce = segment_mean if reduction == "mean" else getattr(jax.ops, f"segment_{reduction}")
+    return reduce(messages, targets, num_segments)
 
 
 # Where there are several, the fastest counts.
@@ -66,12 +103,19 @@ BASELINES: dict[str, list[Callable[..., Any]]] = {
     "cumprod": [jnp.cumprod],
     "cumlogsumexp": [lax.cumlogsumexp],
     "linear_recurrence": [recurrence_by_loop, recurrence_by_tree],
-    "segment_cumprod": [segment_cumprod],
+    "segment_cumsum": [partial(packed_scan, jnp.add)],
+    "segment_cumprod": [partial(packed_scan, jnp.multiply)],
+    "segment_cumlogsumexp": [partial(packed_scan, jnp.logaddexp)],
     "unsorted_segment_max": [jax.ops.segment_max],
     "unsorted_segment_min": [jax.ops.segment_min],
     "segment_sum": [jax.ops.segment_sum],
     "segment_mean": [segment_mean],
+    "unsorted_segment_sqrt_n": [segment_sqrt_n],
+    "segment_variance": [segment_variance],
+    "segment_stdev": [lambda *arrays, **options: jnp.sqrt(segment_variance(*arrays, **options))],
+    "segment_logsumexp": [segment_logsumexp],
     "segment_softmax": [segment_softmax],
+    "segment_log_softmax": [segment_log_softmax],
     "gather_segment_reduce": [gather_segment_reduce],
     "reduce_sum": [jnp.sum],
     "reduce_mean": [jnp.mean],
@@ -86,6 +130,8 @@ BASELINES: dict[str, list[Callable[..., Any]]] = {
     "reduce_stdev": [jnp.std],
     "reduce_logsumexp": [jax.nn.logsumexp],
     "clip_by_norm": [clip_by_norm],
+    "clip_by_avg_norm": [clip_by_avg_norm],
+    "global_norm": [global_norm],
     "clip_by_global_norm": [clip_by_global_norm],
     "reduce_dot": [lambda x, y, axis: (x * y).sum(axis)],
     "xw_plus_b": [lambda x, w, b: x @ w + b],

@@ -9,7 +9,7 @@ from benchmarks.measure import FLOOR, OURS, PLAIN, TORCH, Figures
 Results = list[tuple[Case, dict[str, Figures]]]
 
 
-def _table(headings: list[str], rows: list[list[str]]) -> str:
+def table(headings: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
 
 
@@ -45,7 +45,7 @@ def summary(results: Results) -> str:
             ]
         )
     headings = ["Op", "Over plain JAX", "Target", "Over PyTorch", "Floors", "Plain JAX's floors"]
-    return _table(headings, rows)
+    return table(headings, rows)
 
 
 def details(results: Results) -> str:
@@ -78,7 +78,7 @@ def details(results: Results) -> str:
         "Times are in ms, as forward / forward plus backward. Compile time and XLA's temporary\n"
         "memory are for forward plus backward, as jaxops / plain JAX."
     )
-    return f"{legend}\n\n{_table(headings, rows)}"
+    return f"{legend}\n\n{table(headings, rows)}"
 
 
 def draw_chart(results: Results, device: str, path: Path) -> None:

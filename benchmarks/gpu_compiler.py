@@ -1,0 +1,108 @@
+"""Runs XLA's GPU compiler for an H100 on a machine that has none, and counts what it emits.
+
+It needs JAX's CUDA plugin. Counts are not times: they see no arithmetic, atomics or caches.
+"""
+
+import dataclasses
+import functools
+import math
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+# The 80 GB SXM model, in the terms of XLA's GpuTargetConfigProto.
+_DEVICE = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "memory_bandwidth": 3_352_320_000_000,
+    "device_memory_size": 84_929_347_584,
+    "l2_cache_size": 50 << 20,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 1 << 16,
+    "registers_per_core_limit": 1 << 16,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 227 << 10,
+    "shared_memory_per_core": 228 << 10,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "cuda_compute_capability": "{major: 9}",
+}
+_TARGET = {
+    "platform_name": '"CUDA"',
+    "device_description_str": '"NVIDIA H100 80GB HBM3"',
+    "runtime_version": "{major: 13}",
+    "dnn_version_info": "{major: 9 minor: 7}",
+}
+# These name or regroup buffers, and launch nothing.
+_BOOKKEEPING = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
+_CONTROL_FLOW = ("conditional", "while", "call")
+
+
+@dataclasses.dataclass(frozen=True)
+class Counts:
+    launches: int
+    branches: int  # conditionals and loops, whose insides are not counted
+    bytes_moved: int  # the operands and results of each launch
+    largest_array: int  # in elements, of those that a launch writes
+    temporary_bytes: int
+    compile_seconds: float  # of processor time, with tracing
+
+
+def _as_text(fields: dict[str, Any]) -> str:
+    return " ".join(f"{name}: {value}" for name, value in fields.items())
+
+
+@functools.cache
+def _h100() -> jax.sharding.Sharding:
+    jax.devices()  # registers the plugin
+    config = _as_text(_TARGET | {"gpu_device_info": f"{{{_as_text(_DEVICE)}}}"})
+    topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=config)
+    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+
+
+def compile_for_h100(function: Callable[..., Any], *arrays: Any) -> Any:
+    def placed(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_h100())
+
+    return jax.jit(function).lower(*jax.tree.map(placed, arrays)).compile()
+
+
+def _arrays_in(hlo_type: str) -> list[tuple[int, int]]:
+    """The elements, and the bytes of each, in a type such as `(f32[8,4]{1,0}, pred[])`."""
+    return [
+        (math.prod(map(int, re.findall(r"\d+", sizes))), int(bits) // 8 if bits else 1)
+        for bits, sizes in re.findall(r"[a-z](\d*)\[(.*?)\]", hlo_type)
+    ]
+
+
+def count(function: Callable[..., Any], *arrays: Any) -> Counts:
+    _h100()
+    jax.clear_caches()
+    start = time.process_time()
+    compiled = compile_for_h100(function, *arrays)
+    seconds = time.process_time() - start
+
+    entry = compiled.as_text().partition("\nENTRY ")[2].partition("\n}")[0]
+    instructions = re.findall(r"(%\S+) = (.+?) ([a-z-]+)\((.*?)\)", entry)
+    sizes = {name: sum(map(math.prod, _arrays_in(type_))) for name, type_, _, _ in instructions}
+    launches = [line for line in instructions if line[2] not in _BOOKKEEPING]
+    return Counts(
+        launches=len(launches),
+        branches=sum(opcode in _CONTROL_FLOW for _, _, opcode, _ in launches),
+        bytes_moved=sum(
+            sizes[buffer]
+            for name, _, _, operands in launches
+            for buffer in {name, *re.findall(r"%[^\s,]+", operands)}
+        ),
+        largest_array=max(size for _, type_, _, _ in launches for size, _ in _arrays_in(type_)),
+        temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
+        compile_seconds=seconds,
+    )

@@ -1,0 +1,132 @@
+"""Compile each op and its gradient for an H100, beside plain JAX, and compare the counts.
+
+It needs no GPU. It fails if an op has a branch or too many launches or bytes moved, or if an op
+that is offloaded to the host does not compile.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.compute_on import compute_on
+
+import jaxops
+from benchmarks.gpu_compiler import Counts, compile_for_h100, count
+from benchmarks.measure import with_gradients
+from benchmarks.plain_jax import BASELINES
+from benchmarks.report import table
+
+_SIDE = 4096
+_ROWS, _WIDTH, _SEGMENTS = 1 << 18, 64, 1 << 14
+_NODES, _EDGES, _FEATURES = 50_000, 900_000, 48
+
+
+class Case(NamedTuple):
+    op: str
+    label: str
+    arrays: list[Any]
+    options: dict[str, Any]
+
+
+def _array(*shape: int, dtype: str = "float32") -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _cases_of(op: str) -> Iterator[Case]:
+    options: dict[str, Any] = {"clip_value": 1.0} if op.startswith("clip") else {}
+    has_half_case = op.startswith(("reduce", "clip", "global"))
+    for dtype in ["float32"] + ["bfloat16"] * has_half_case:
+        square = _array(_SIDE, _SIDE, dtype=dtype)
+        if "global" in op:
+            layer = [_array(_SIDE // 2, _SIDE // 2, dtype=dtype), _array(_SIDE // 2, dtype=dtype)]
+            yield Case(op, f"4 layers, {dtype}", [layer * 4], options)
+        elif op == "xw_plus_b":
+            yield Case(op, dtype, [square, square, _array(_SIDE)], {})
+        elif op == "gather_segment_reduce":
+            graph = [_array(_NODES, _FEATURES), *[_array(_EDGES, dtype="int32")] * 2]
+            for reduction in ("sum", "mean", "max"):
+                options = {"num_segments": _NODES, "reduction": reduction}
+                yield Case(op, reduction, graph, options)
+                yield Case(op, f"weighted {reduction}", [*graph, _array(_EDGES)], options)
+        elif "segment" in op:
+            options = {} if "cum" in op else {"num_segments": _SEGMENTS}
+            yield Case(op, dtype, [_array(_ROWS, _WIDTH), _array(_ROWS, dtype="int32")], options)
+        else:
+            arrays = [square] * (2 if op in ("reduce_dot", "linear_recurrence") else 1)
+            for axis in [1, 0] + [None] * has_half_case:
+                yield Case(op, f"axis {axis}, {dtype}", arrays, options | {"axis": axis})
+
+
+def _measure(case: Case) -> list[Counts]:
+    """Ours, then plain JAX's. Of several baselines, the last is the parallel one."""
+
+    def counts(function: Callable[..., Any]) -> Counts:
+        def forward(*arrays: Any) -> Any:
+            if len(arrays) == 4:
+                return function(*arrays[:3], weights=arrays[3], **case.options)
+            return function(*arrays, **case.options)
+
+        return count(with_gradients(forward), jax.eval_shape(forward, *case.arrays), *case.arrays)
+
+    return [counts(getattr(jaxops, case.op)), counts(BASELINES[case.op][-1])]
+
+
+def _most_bytes(case: Case) -> float:
+    """As a multiple of plain JAX's. Its product and log scans and its recurrence are wasteful."""
+    if case.op == "cumlogsumexp" and case.options["axis"] == 0:
+        return 1.2  # this misses the 1.1 of its kind: see docs/performance.md
+    return 1.1 if re.search("cumprod|cumlogsumexp|recurrence", case.op) else 1.4
+
+
+def _excesses(case: Case, ours: Counts, plain: Counts) -> list[str]:
+    excesses = {
+        "a branch": ours.branches > 0,
+        "launches": ours.launches > max(plain.launches + 3, 1.25 * plain.launches),
+    }
+    if case.op == "gather_segment_reduce":
+        excesses["edges by features"] = ours.largest_array >= _EDGES * _FEATURES
+    else:
+        excesses["bytes"] = ours.bytes_moved > _most_bytes(case) * plain.bytes_moved
+    return [name for name, exceeds in excesses.items() if exceeds]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.h100", description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression on '<op> <case>'")
+    args = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    cases = [
+        c for op in BASELINES for c in _cases_of(op) if re.search(args.only, f"{c.op} {c.label}")
+    ]
+    if not cases:
+        parser.error("nothing to run: check --only")
+
+    on_host: Any = {"compute_type": "device_host", "out_memory_spaces": jax.memory.Space.Device}
+    offloaded: Any = compute_on(lambda x: jaxops.cumsum(x), **on_host)  # type: ignore[arg-type]
+    compile_for_h100(offloaded, _array(99))  # and the compiler is warm before it is timed
+    rows = []
+    for case in cases:
+        ours, plain = _measure(case)
+        rows.append(
+            [
+                f"`{case.op}`",
+                case.label,
+                f"{ours.launches} / {plain.launches}",
+                f"{ours.bytes_moved / plain.bytes_moved:.2f}",
+                f"{ours.temporary_bytes / 1e6:.0f} / {plain.temporary_bytes / 1e6:.0f}",
+                f"{ours.compile_seconds:.2f} / {plain.compile_seconds:.2f}",
+                ", ".join(_excesses(case, ours, plain)),
+            ]
+        )
+        print(*rows[-1], sep="  ", file=sys.stderr)
+    headings = ["Op", "Case", "Launches", "Bytes moved", "Temporary (MB)", "Compile (s)", "Exceeds"]
+    print(f"JAX {jax.__version__}, as jaxops / plain JAX\n\n{table(headings, rows)}")
+    if failed := sum(bool(row[-1]) for row in rows):
+        sys.exit(f"{failed} of {len(rows)} cases exceed their bounds")
+
+
+if __name__ == "__main__":
+    main()
