@@ -40,7 +40,9 @@ def test_faults_of_clipping(name, implementation, x64):
     @jax.jit
     def run(x, bound):
         value, pull = jax.vjp(lambda x: _clip_with(name, x, bound, implementation), x)
-        return value, pull(jnp.array([1, 0], x.dtype))[0]
+        (gradient,) = pull(jnp.array([1, 0], x.dtype))
+        # A gradient of -1e-41 below is written as the zero that a CPU makes of it. A GPU keeps it.
+        return value, jnp.where(abs(gradient) < jnp.finfo(x.dtype).tiny, 0, gradient)
 
     for x, bound, value, gradient, dtype in [
         ([3, 4], 1, [0.6, 0.8], [0.128, -0.096], "float32"),
