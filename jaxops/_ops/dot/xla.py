@@ -30,7 +30,9 @@ class PortableDot(Portable[DotOptions]):
         # Leaves room for the largest products, and for any number of them.
         room = 2.0 ** (largest_exponent(left.dtype) // 2 + 17)
         shrink, grow = opaque(1 / room, left), opaque(room, left)
-        rescaled = slices.sum((left * shrink) * (right * shrink)) * grow * grow
+        # The select stops LLVM from multiplying the two scales first, which would underflow.
+        left, right = (jnp.where(jnp.isfinite(v), v * shrink, v) for v in (left, right))
+        rescaled = slices.sum(left * right) * grow * grow
         return jnp.where(jnp.isfinite(total), total, rescaled), {}
 
     def backward(
