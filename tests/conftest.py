@@ -41,6 +41,7 @@ def pytest_configure(config):
     gc.set_threshold(100_000, 50, 50)  # tracing makes many objects, and few cycles
     for depth, meaning in DEPTHS.items():
         config.addinivalue_line("markers", f"{depth}: {meaning}")
+    config.addinivalue_line("markers", "convention: words of a sentence in docs/conventions.md")
     settings.register_profile(
         "seeded",
         derandomize=True,

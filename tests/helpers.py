@@ -49,6 +49,14 @@ def value_and_vjp(function, sample, grad=None, **options):
     return jax.jit(run)
 
 
+def optimised(function, *args):
+    """`function` compiled for `args` as it is for users. Most tests turn XLA's optimiser off."""
+    options = {"xla_backend_optimization_level": 3}
+    if "xla_cpu_use_fusion_emitters" in os.environ.get("XLA_FLAGS", ""):
+        options["xla_cpu_use_fusion_emitters"] = True
+    return jax.jit(function).lower(*args).compile(options)
+
+
 def split(sample):
     """The arrays that have gradients, and the others."""
     return sample.floats, {k: v for k, v in sample.arrays.items() if k not in sample.floats}

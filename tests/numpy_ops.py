@@ -120,6 +120,12 @@ def gather_segment_reduce(data, source_ids, segment_ids, reduction="sum", weight
     return segment(reduction, messages, segment_ids[kept], **options)
 
 
+def _gated(gate, state):
+    """A zero gate erases any state, and a zero state an infinite gate."""
+    is_erased = (gate == 0) | ((state == 0) & np.isinf(gate))
+    return np.where(is_erased, 0, gate) * np.where(is_erased, 0, state)
+
+
 def linear_recurrence(a, b, axis=0, reverse=False, initial=0):
     gates, states = (
         np.moveaxis(np.broadcast_to(a, b.shape), axis, 0),
@@ -127,7 +133,7 @@ def linear_recurrence(a, b, axis=0, reverse=False, initial=0):
     )
     state = initial
     for t in range(len(states))[:: -1 if reverse else 1]:
-        states[t] = state = gates[t] * np.where(gates[t] == 0, 0, state) + states[t]
+        states[t] = state = _gated(gates[t], state) + states[t]
     return np.moveaxis(states, 0, axis)
 
 

@@ -1,6 +1,7 @@
 """One record for each op. Every generic test runs from these."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -10,7 +11,11 @@ import pytest
 
 import jaxops
 from tests import numpy_ops, plain_ops
-from tests.helpers import paths
+from tests.helpers import FORMS_OF, paths
+
+HAS_FLOAT64 = "tpu" not in (FORMS_OF, jax.default_backend())
+IS_GPU = FORMS_OF == "cuda" or jax.default_backend() == "gpu"
+both_paths = pytest.mark.parametrize("implementation", paths())
 
 _rng = np.random.default_rng(0)
 
@@ -78,6 +83,23 @@ class Record:
 
     def gradients_of(self, arrays):
         return [name for name in self.gradients if name in arrays]
+
+    def down_columns(self, x):
+        """A sample in which each column of `x` is one slice, segment or sequence."""
+        name, one_id = self.name, np.zeros(len(x), np.int32)
+        if name == "linear_recurrence":
+            return Sample(a=x, b=np.ones_like(x))
+        if name == "gather_segment_reduce":
+            edges = {"source_ids": np.arange(len(x), dtype=np.int32), "segment_ids": one_id}
+            return Sample(data=x, **edges, num_segments=1, weights=np.full(len(x), 0.7, x.dtype))
+        if name.startswith("segment_cum"):
+            return Sample(data=x, segment_ids=one_id)
+        if "segment" in name:
+            return Sample(data=x, segment_ids=one_id, num_segments=1)
+        arguments = {"y": np.full_like(x, 0.7)} if name == "reduce_dot" else {}
+        return Sample(
+            x=x, axis=0, **arguments, **({"clip_value": 2**-20} if "clip" in name else {})
+        )
 
 
 # From 4096 elements, XLA reduces with other code on a CPU.
@@ -343,6 +365,8 @@ ALIASES = [f"unsorted_segment_{kind}" for kind in _SEGMENT_KINDS]
 BY_NAME = {record.name: record for record in RECORDS}
 DIFFERENTIABLE = [record for record in RECORDS if record.plain]
 WITH_KERNELS = [record for record in RECORDS if record.has_kernel]
+BY_COLUMN = [r for r in RECORDS if not re.search("global|xw_plus_b", r.name)]
+BY_COLUMN = [record for record in BY_COLUMN if record.name not in ALIASES]
 WITH_BP = [record for record in RECORDS if record.gradients]
 
 # At the quick depth, the slower generic tests run on these alone.

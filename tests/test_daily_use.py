@@ -1,20 +1,23 @@
 """What people do with any JAX function."""
 
 import copy
+import functools
 import inspect
 import pickle
 import pydoc
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jaxops
 from jaxops._ops.scan.contract import ScanOptions
 from jaxops._ops.scan.monoids import Product
 from tests.helpers import assert_close, run_python, split, squash, value_and_vjp
-from tests.records import RECORDS, WITH_BP, each
+from tests.records import RECORDS, WITH_BP, both_paths, each
 from tests.subjects import each_subject
 
 
@@ -24,7 +27,7 @@ def test_pickles_by_name_and_shows_help(name):
     assert pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is function
     assert pickle.dumps(function, protocol=0).startswith(f"cjaxops\n{name}\n".encode())
     page = pydoc.render_doc(function, renderer=pydoc.plaintext)
-    assert f"{name}(" in page
+    assert re.search(rf"^{name}\([^:|]*\)", page, re.MULTILINE)  # with no annotation
     assert function.__doc__.splitlines()[0] in page
 
 
@@ -116,6 +119,22 @@ def test_debug_nans_raises_no_false_alarm_at_kinks(record):
 def test_debug_nans_still_sees_a_real_nan():
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="clip_by_norm"):
         jaxops.clip_by_norm(jnp.array([jnp.inf, 1.0]), 1.0)
+
+
+@both_paths
+def test_checkify_sees_a_nan_that_an_op_makes_and_none_that_it_drops(implementation):
+    def error(function, *values):
+        return checkify.checkify(function, checkify.all_checks)(jnp.array(values))[0].get()
+
+    options = {"implementation": implementation}
+    norm = functools.partial(jaxops.reduce_norm2, **options)
+    assert "nan" in error(lambda x: jaxops.clip_by_norm(x, 1, **options), np.inf, 1.0)
+    assert error(norm, np.inf, 1.0) is None
+    assert "nan" in error(jax.grad(norm), np.inf, 1.0)
+    assert "nan" in error(lambda x: jaxops.reduce_norm2_bp(x, 1.0, **options), np.inf, 1.0)
+    assert error(jax.grad(norm), 0.0, 0.0) is None
+    padded = jax.value_and_grad(lambda x: jaxops.segment_stdev(x, [0, -1], **options)[0])
+    assert error(padded, 1.0, np.nan) is None
 
 
 def test_jit_with_static_arguments_by_name():

@@ -1,15 +1,18 @@
 """Each op and bp op under JAX's derivative transforms, against plain JAX."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import jet
 from jax.flatten_util import ravel_pytree
 
 import jaxops
 from tests.helpers import assert_close, kernel_calls, random_like, split, squash
-from tests.records import BY_NAME
+from tests.records import DIFFERENTIABLE, QUICK, each
 from tests.subjects import each_realistic_subject, each_subject
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -41,6 +44,7 @@ def test_first_derivatives(subject):
     assert_close(together(z), [gradient, jacobian, jacobian])
 
 
+@pytest.mark.convention("and can be differentiated again")
 @each_subject()
 def test_second_derivatives(subject):
     ours, plain, z = on_vectors(subject)
@@ -114,15 +118,61 @@ def test_higher_derivatives_at_zeros_of_a_product(product):
         assert_close(hessians(jnp.array([a, b, c])), [expected] * 3, of_largest=0)
 
 
-@pytest.mark.parametrize("name", ["cumsum", "reduce_mean", "segment_sum"])
-def test_linear_ops_transpose(name):
-    record = BY_NAME[name]
+# The sets of arrays in which each op is linear.
+_LINEAR_IN = {
+    "reduce_dot": [["x"], ["y"]],
+    "xw_plus_b": [["x", "b"], ["w", "b"]],
+    "linear_recurrence": [["b", "initial"]],
+    "gather_segment_reduce": [["data"], ["weights"]],
+}
+
+
+@each(DIFFERENTIABLE, quick=(*QUICK, "cumsum", "reduce_max"), medium=None)
+def test_linear_transpose_takes_the_linear_ops_and_refuses_the_others(record):
     sample = record.samples[0]
-    floats, others = split(sample)
-    grad = random_like(record.op(**sample.arrays, **sample.options))
-    transposed = jax.linear_transpose(lambda f: record.op(**f, **others, **sample.options), floats)
-    _, pull = jax.vjp(lambda f: record.plain(**f, **others, **sample.options), floats)
-    assert_close(transposed(grad), pull(grad))
+    grad = random_like(record.reference(**sample.arrays, **sample.options))
+
+    def on(function, names):
+        def apply(floats):
+            arrays = jax.tree.map(jnp.asarray, {**sample.arrays, **floats})
+            return function(**arrays, **sample.options)
+
+        return apply, {name: sample.arrays[name] for name in names}
+
+    is_sum = re.search("(cum|_)sum|mean|sqrt_n", record.name)
+    for names in _LINEAR_IN.get(record.name, [sample.floats] if is_sum else []):
+        transposed = jax.linear_transpose(*on(record.op, names))
+        assert_close(transposed(grad), jax.vjp(*on(record.plain, names))[1](grad))
+    if not is_sum:
+        with pytest.raises(NotImplementedError, match=f"^{record.name}: .*linear.*use jax.vjp"):
+            jax.linear_transpose(*on(record.op, sample.floats))(grad)
+
+
+@each_subject(quick=("cumprod",))
+def test_jet(subject):
+    _, plain, z = on_vectors(subject)
+    first, second = random_like([z, z])
+
+    def along(t):
+        return plain(z + first * t + second * t * t / 2)
+
+    def derivative(function):
+        return lambda t: jax.jvp(function, [t], [1.0])[1]
+
+    expected = jax.jit(lambda t: [derivative(along)(t), derivative(derivative(along))(t)])(0.0)
+    floats, others = split(subject.sample)
+    unravel = ravel_pytree(floats)[1]
+    leaves, tree = jax.tree.flatten(floats)
+    series = list(zip(*(jax.tree.leaves(unravel(term)) for term in (first, second)), strict=True))
+    _, terms = jet.jet(
+        lambda *xs: jax.tree.leaves(subject.ours({**tree.unflatten(xs), **others})), leaves, series
+    )
+    assert_close([ravel_pytree(order)[0] for order in zip(*terms, strict=True)], expected)
+
+
+def test_a_python_grad_beside_a_half_type_can_be_differentiated():
+    x = jnp.bfloat16([2, 3])
+    assert jax.grad(lambda g: jaxops.reduce_prod_bp(x, g).sum().astype("f"))(np.float32(1)) == 5
 
 
 def test_a_bp_op_transposes_in_its_grad():

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import FORMS_OF, assert_close, paths
+from tests.helpers import assert_close, paths
+from tests.records import HAS_FLOAT64, both_paths
 
 inf, nan = np.inf, np.nan
-
-both_paths = pytest.mark.parametrize("implementation", paths())
 
 
 def floats(values, dtype="float32"):
@@ -35,6 +34,11 @@ every_clip = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.convention(
+    "A traced `clip_value` cannot be checked",
+    "A norm equal to the bound",
+    "A slice with inf or NaN comes out",
+)
 @every_clip
 def test_faults_of_clipping(name, implementation, x64):
     @jax.jit
@@ -69,6 +73,7 @@ def test_faults_of_clipping(name, implementation, x64):
         )
 
 
+@pytest.mark.convention("Half types round toward zero")
 @every_clip
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_clipped_half_norm_never_exceeds_the_bound(name, implementation, dtype):
@@ -130,6 +135,7 @@ def test_each_prefix_has_its_own_shift(implementation):
     assert_each_close(jaxops.cumlogsumexp_bp(x, grad, implementation=implementation), grad)
 
 
+@pytest.mark.convention("a logsumexp or softmax of only -inf")
 @both_paths
 def test_faults_of_softmax(implementation):
     x = floats([500, -500, 500, -700, nan, -inf, -inf, inf, 1, inf])
@@ -169,7 +175,7 @@ def test_integer_extremes_at_their_limits():
     ("name", "expected"), [("segment_sum", 1e5), ("segment_mean", 0.1), ("cumsum", 1e5)]
 )
 @both_paths
-@pytest.mark.skipif(FORMS_OF == "tpu" or jax.default_backend() == "tpu", reason="needs float64")
+@pytest.mark.skipif(not HAS_FLOAT64, reason="needs float64")
 def test_sums_do_not_drift(name, expected, implementation):
     x = np.full(10**6, 0.1, np.float32)
     ids = [] if name == "cumsum" else [np.zeros(len(x), int)]

@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 from tests.helpers import assert_close
-from tests.records import RECORDS, each
+from tests.records import RECORDS, WITH_BP, both_paths, each
 
 FORMS = {
     "list": lambda x: x.tolist(),
@@ -20,6 +20,7 @@ FORMS = {
 }
 
 
+@pytest.mark.convention("**Arrays** are JAX arrays")
 @each([record for record in RECORDS if "global" not in record.name])
 def test_array_likes(record):
     sample = record.samples[0].astype("float32")
@@ -30,6 +31,7 @@ def test_array_likes(record):
         np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.convention("**`axis`** is `None` for all axes", "Negative ones count from the end")
 @pytest.mark.parametrize(
     "axis",
     [
@@ -46,6 +48,7 @@ def test_forms_of_axis(axis):
     assert_close(jaxops.reduce_dot(x, x, axis), (x * x).sum((0, 2)))
 
 
+@pytest.mark.convention("Ids have any integer type")
 @pytest.mark.parametrize(
     "dtype", [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
@@ -56,6 +59,7 @@ def test_ids_of_any_integer_type(dtype, convert, x64):
     assert result.tolist() == [2, 3] + [0] * 98
 
 
+@pytest.mark.convention("A 64-bit id in a NumPy array never wraps")
 def test_64_bit_host_ids_do_not_wrap():
     data, ids = [1.0, 2.0, 4.0], np.array([0, 2**32, -(2**32)])
     assert jaxops.segment_sum(data, ids, 1).tolist() == [1]
@@ -71,6 +75,7 @@ def test_num_segments_is_read_from_concrete_ids():
     assert jaxops.segment_sum([1.0], [-5]).shape == jaxops.segment_sum([], []).shape == (0,)
 
 
+@pytest.mark.convention("Beside a float array, a list")
 def test_lists_and_scalars_take_the_float_type_beside_them():
     x = jnp.ones(2, jnp.bfloat16)
     assert jaxops.xw_plus_b(x, [[1], [2]], [0.5]).dtype == jnp.bfloat16
@@ -78,7 +83,104 @@ def test_lists_and_scalars_take_the_float_type_beside_them():
     assert jax.jit(jaxops.linear_recurrence)(0.5, x).dtype == jnp.bfloat16
 
 
+@pytest.mark.convention("Booleans count as the default integer")
 def test_lists_of_tracers_and_booleans():
     assert jax.grad(lambda x: jaxops.reduce_prod([x, x, 3.0]))(2.0) == 12
     assert jaxops.cumsum([True, True, False]).tolist() == [1, 2, 2]
     assert jaxops.reduce_mean(np.array([2**40, 0])) == 2.0**39
+
+
+@pytest.mark.convention("Beside a half type it keeps float32 precision")
+@both_paths
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_lists_and_scalars_are_not_rounded_to_a_half_type(dtype, implementation):
+    ones, options = jnp.ones(2, dtype), {"implementation": implementation}
+    close = [1.0001, -1.0]  # in a half type, they would cancel
+    recurrence = jax.jit(lambda *args: jaxops.linear_recurrence(*args, **options))
+    edges = {"source_ids": [0, 1], "segment_ids": [0, 0], **options}
+    results = {
+        981.7: [recurrence(0.999, jnp.ones(4000, dtype))[-1]],
+        1e-4: [
+            jaxops.linear_recurrence(ones, close, **options)[1],
+            jaxops.linear_recurrence(ones, -ones, initial=1.0001, **options)[0],
+            jaxops.gather_segment_reduce(ones, weights=close, **edges)[0],
+            jaxops.gather_segment_reduce(close, weights=ones, **edges)[0],
+            jaxops.reduce_dot(ones, close),
+            jaxops.xw_plus_b(ones, [[x] for x in close])[0],
+            jaxops.xw_plus_b(ones[:1], -ones[:1, None], close[:1])[0],
+        ],
+        1: [jaxops.reduce_dot(ones, np.array([4097, -4096]))],
+    }
+    for expected, values in results.items():
+        assert {value.dtype.name for value in values} == {dtype}
+        assert_close(values, [np.array(expected)] * len(values))
+
+
+def test_a_bp_op_gives_a_list_a_gradient_in_the_half_type_beside_it():
+    x = jnp.ones(2, jnp.bfloat16)
+    gradients = [
+        jaxops.linear_recurrence_bp(0.5, x, x, initial=1.0),
+        jaxops.reduce_dot_bp([1.0, 2.0], x, 1.0),
+        jaxops.xw_plus_b_bp(x, [[1.0], [2.0]], [0.5], [1.0]),
+        jaxops.gather_segment_reduce_bp(x, [0], [0], [1.0], weights=[2.0]),
+    ]
+    assert {gradient.dtype.name for gradient in jax.tree.leaves(gradients)} == {"bfloat16"}
+    empty = jaxops.gather_segment_reduce(x, [0], [1], reduction="max", weights=[2.0])[0]
+    assert empty == jnp.finfo(x.dtype).min
+
+
+@pytest.mark.convention("So does the `grad` of a bp op")
+@each(WITH_BP, medium=None)
+def test_a_python_grad_is_not_rounded_to_a_half_type(record):
+    """Beyond the range of float16, a grad still gives each gradient that is within it."""
+    sample = record.samples[0].astype("float16")
+    exact = sample.astype("float32")
+    shape = np.shape(record.reference(**exact.arrays, **exact.options))
+    grad = np.random.default_rng(0).uniform(6.6e4, 7e4, shape)
+    for implementation in record.implementations:
+        options = {**sample.options, "implementation": implementation}
+        expected = record.bp(**exact.arrays, grad=grad.astype("f"), **options)
+        result = record.bp(**sample.arrays, grad=grad.tolist(), **options)
+        assert_close(result, jax.tree.map(lambda x: x.astype("float16"), expected))
+
+
+def test_the_mean_of_more_halves_than_a_half_can_count():
+    assert (jaxops.reduce_mean_bp(jnp.ones(100_000, jnp.float16), 1e5) == 1).all()
+
+
+@pytest.mark.convention("**`where`** holds booleans, or integers")
+@both_paths
+@pytest.mark.parametrize("mask", [[1, 1, 0], np.array([-2, 2**32, 0]), jnp.uint8([7, 1, 0])])
+def test_a_mask_of_integers(mask, implementation):
+    x, options = np.float32([3, 4, np.nan]), {"where": mask, "implementation": implementation}
+    assert jaxops.reduce_mean(x, where=mask) == 3.5
+    assert jaxops.reduce_norm2(x, **options) == 5
+    assert_close(jaxops.reduce_norm2_bp(x, 5.0, **options), np.array([3, 4, 0]))
+
+
+@pytest.mark.convention("**Pytrees** may hold the `float0` leaves", "They pass through, and are no")
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_gradients_of_integers_in_a_pytree(transform):
+    params = {"step": 7, "w": np.float32([3, 4])}
+    tree = jax.grad(lambda p: (p["w"] ** 2).sum() / 2, allow_int=True)(params)
+    clipped = transform(lambda tree: jaxops.clip_by_global_norm(tree, 1.0))(tree)
+    assert clipped["step"].dtype == jax.dtypes.float0
+    assert_close(
+        [clipped["w"], transform(jaxops.global_norm)(tree)], [np.r_[0.6, 0.8], np.array(5)]
+    )
+    assert jaxops.global_norm([tree["step"]]) == 0
+
+
+def test_python_integers_beyond_64_bits():
+    assert jaxops.clip_by_norm([3.0], 10**30) == 3
+    assert jaxops.segment_min([1.0], [1], fill_value=10**30)[0] == np.float32(1e30)
+    assert jaxops.reduce_mean([10**30, 0]) == np.float32(5e29)
+    assert jaxops.reduce_dot([10**30], [2.0]) == np.float32(2e30)
+
+
+def test_a_dense_layer_with_no_bias():
+    x, w, grad = np.float32([[1, 2]]), np.float32([[3], [4]]), np.float32([[2]])
+    assert jaxops.xw_plus_b(x, w) == jaxops.xw_plus_b(x, w, None) == 11
+    for dx, dw, db in (jaxops.xw_plus_b_bp(x, w, None, grad), jaxops.xw_plus_b_bp(x, w, grad=grad)):
+        assert (dx.tolist(), dw.tolist(), db) == ([[6, 8]], [[2], [4]], None)
+    assert jax.grad(lambda w: jaxops.xw_plus_b(x, w).sum())(w).tolist() == [[1], [2]]

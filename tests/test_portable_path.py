@@ -102,9 +102,9 @@ def test_scans_on_each_side_of_a_block(length, reverse):
     assert_close(sums, numpy_ops.segment_scan("cumsum", b[0].astype(float), ids, reverse=reverse))
 
 
-def test_a_peak_that_a_fused_producer_rounds_anew():
-    """XLA contracts `x * 0.1 - peak` into one multiply-add, which is not zero at the peak."""
-    scaled = jax.jit(lambda x: jaxops.segment_logsumexp(x * 0.1, [0, 0, 0], implementation="xla"))
-    x = np.float32([1, 2, 3])
-    expected = np.log(np.exp([0.1, 0.2, 0.3]).sum(keepdims=True))
-    assert_close(scaled.lower(x).compile({"xla_backend_optimization_level": 3})(x), expected)
+@pytest.mark.parametrize("name", ["cumsum", "cumprod", "cumlogsumexp"])
+def test_an_exclusive_scan_of_one_element_folds_no_large_constant(name):
+    """XLA works out a constant one element at a time, which would take seconds."""
+    scan = jax.jit(lambda x: getattr(jaxops, name)(x, 1, exclusive=True))
+    text = scan.lower(np.ones((30_000, 1), "f")).compile().as_text()
+    assert not re.search(r"\[30000[^ ]* constant", text)

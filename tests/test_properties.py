@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -67,6 +68,7 @@ def assert_agree(native, portable, by_kind_alone):
         np.testing.assert_allclose(got, want, 1e-5, 1e-5 * largest)
 
 
+@pytest.mark.convention("The paths agree to rounding")
 @each(WITH_KERNELS)
 @given(data=st.data())
 def test_the_paths_agree(record, data):

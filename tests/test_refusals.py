@@ -1,5 +1,8 @@
 """Bad input is refused at trace time, with the op, the argument and the cause."""
 
+import inspect
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +44,7 @@ BAD = {
     "transpose_a": [(2, "True or False, got 2")],
     "ddof": [(-1, "0 or more, got -1"), (0.5, "integer, got 0.5")],
     "where": [
-        (np.ones(3), "booleans, got float"),
+        (np.ones(3), "booleans or integers, got float"),
         (np.ones(2, bool), r"broadcast.*\(4, 3\), got \(2,\)"),
     ],
     "fill_value": [([1, 2], "scalar|needs reduction")],
@@ -73,6 +76,7 @@ def refusal(op, argument, cause):
     return pytest.raises((TypeError, ValueError), match=f"^{op}: .*{argument}.*({cause})")
 
 
+@pytest.mark.convention("**Refusals** are a `TypeError`", "Complex and 8-bit floats are refused")
 @each(RECORDS, quick=None)
 def test_bad_arguments(record):
     first = next(iter(record.samples[0].arrays))
@@ -87,6 +91,7 @@ def test_bad_arguments(record):
                     function(**{**good, argument: value})
 
 
+@pytest.mark.convention("**Options** such as `axis`")
 @each(RECORDS, quick=None)
 def test_traced_options(record):
     for name, function, good in calls(record):
@@ -105,6 +110,24 @@ def test_traced_options(record):
                 )
 
 
+@each(RECORDS, quick=None)
+def test_arguments_that_do_not_fit_the_signature(record):
+    for name, function, good in calls(record):
+        signature = re.escape(f"{name}{inspect.signature(function)}")
+        with pytest.raises(TypeError, match=f"^{name}: .*keyword argument 'dim'.*{signature}"):
+            function(**good, dim=0)
+        with pytest.raises(TypeError, match=f"^{name}: missing a required argument"):
+            function()
+        with pytest.raises(TypeError, match=f"^{name}: too many positional"):
+            function(*range(9))
+
+
+def test_the_rules_of_an_op_cannot_be_replaced():
+    with pytest.raises(TypeError, match=r"^cumprod: .*custom_vjp of your own"):
+        jaxops.cumprod.defvjp(lambda x: (x, None), lambda _, grad: (grad,))
+
+
+@pytest.mark.convention("A bp op refuses integer data")
 @each(WITH_BP, quick=None)
 def test_bp_refuses_integer_data_and_a_misshapen_grad(record):
     _, (name, bp, good) = calls(record)
@@ -115,6 +138,7 @@ def test_bp_refuses_integer_data_and_a_misshapen_grad(record):
         bp(**{**good, "grad": good["grad"][None]})
 
 
+@pytest.mark.convention("It raises `NotImplementedError` if there is none")
 @each([r for r in RECORDS if r.keeps_integers or not r.has_kernel], quick=None)
 def test_native_never_falls_back(record):
     sample = record.samples[0].astype(np.int32 if record.has_kernel else np.float32)
@@ -134,6 +158,10 @@ x, w, b = np.ones((2, 3), "f"), np.ones((3, 4), "f"), np.ones(4, "f")
         (lambda: jaxops.cumprod(1.0, 0), "cumprod: axis 0 .* a scalar has no axis"),
         (lambda: jaxops.cumprod([[1, 2], [3]]), "cumprod: x must be array-like"),
         (lambda: jaxops.cumsum(np.array([2**40])), "cumsum: x holds 1099511627776.*int32"),
+        (lambda: jaxops.cumsum([1, 10**30]), f"cumsum: x holds {10**30}.*int64"),
+        (lambda: jaxops.segment_sum([1.0], [10**30], 1), "segment_sum: segment_ids holds.*int64"),
+        (lambda: jaxops.clip_by_norm(x, 10**400), "clip_by_norm: clip_value must fit a float"),
+        (lambda: jaxops.xw_plus_b_bp(x, w, x @ w), r"xw_plus_b_bp: grad is missing.*None, grad"),
         (lambda: jaxops.xw_plus_b(x, w.T, b), r"xw_plus_b: x must have 4 inputs.*\(2, 3\)"),
         (lambda: jaxops.xw_plus_b(x, w, b[None]), r"xw_plus_b: b .*\(4,\), got \(1, 4\)"),
         (lambda: jaxops.xw_plus_b(1.0, w, b), "xw_plus_b: x must be a vector"),

@@ -15,7 +15,7 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from jaxops._core.dtypes import is_float, promoted_dtype
+from jaxops._core.dtypes import Dtypes, compute_dtype, is_float, promoted_dtype
 
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 Axis = int | np.integer | Sequence[int] | np.ndarray | Array | None
@@ -57,9 +57,22 @@ class Arguments:
             if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
                 return jnp.asarray(value)
             array = np.asarray(value)
+            if array.dtype == object and all(isinstance(x, int | float) for x in array.flat):
+                array = array.astype(np.float64)  # an integer has more than 64 bits
+        except OverflowError as error:
+            raise ValueError(f"{self.op}: {name} must fit a float: {error}") from error
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.op}: {name} must be array-like: {error}") from error
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+    def _require_64_bits(self, name: str, value: Any, array: Operand) -> None:
+        """Refuse Python integers that were read as floats, since no integer type holds them."""
+        if array.dtype == np.float64 and not hasattr(value, "dtype"):
+            numbers = jax.tree.leaves(value)
+            if numbers and all(isinstance(number, int) for number in numbers):
+                raise ValueError(
+                    f"{self.op}: {name} holds {max(numbers, key=abs)}, which does not fit int64"
+                )
 
     def _checked_array(self, name: str, value: Any) -> Operand:
         array = self.array(name, value)
@@ -78,6 +91,7 @@ class Arguments:
     def numbers(self, name: str, value: Any) -> Operand:
         """Data in which integers stay integers, and booleans become the default integer."""
         array = self._checked_array(name, value)
+        self._require_64_bits(name, value, array)
         narrowed = cast(array, int if array.dtype == bool else array.dtype)
         if (
             isinstance(array, np.ndarray)
@@ -95,8 +109,8 @@ class Arguments:
     def data(self, name: str, value: Any, keeps_integers: bool) -> Operand:
         return self.numbers(name, value) if keeps_integers else self.floats(name, value)
 
-    def floats_together(self, **values: Any) -> list[Operand]:
-        """Arrays for one formula. Lists, scalars and integers take the others' float type."""
+    def floats_together(self, **values: Any) -> tuple[list[Operand], Dtypes]:
+        """Arrays for one formula. Lists, scalars and integers count as the others' float type."""
         arrays = [
             self.array(name, value) if isinstance(value, int) else self._checked_array(name, value)
             for name, value in values.items()
@@ -106,11 +120,20 @@ class Arguments:
             for value, array in zip(values.values(), arrays, strict=True)
         ]
         deciding = list(itertools.compress(arrays, typed)) or list(filter(is_float, arrays))
-        common = promoted_dtype(*deciding) if deciding else float
-        return [
-            cast(array, array.dtype if keeps_type else common)
+        common = promoted_dtype(*deciding) if deciding else jax.dtypes.canonicalize_dtype(float)
+        held = [
+            cast(array, array.dtype if keeps_type else compute_dtype(common))
             for array, keeps_type in zip(arrays, typed, strict=True)
         ]
+        counted = (x.dtype if own else common for x, own in zip(held, typed, strict=True))
+        return held, Dtypes(tuple(counted))
+
+    def mask(self, name: str, value: Any) -> Operand:
+        """Booleans, or integers in which all but zero is true."""
+        array = self.array(name, value)
+        if is_float(array) and not (isinstance(value, Sequence) and array.size == 0):
+            raise TypeError(f"{self.op}: {name} must hold booleans or integers, got {array.dtype}")
+        return cast(array, bool)
 
     def scalar(self, name: str, value: Any) -> Operand:
         array = self.array(name, value)
@@ -189,6 +212,7 @@ class Arguments:
         array = self.array(name, value)
         if isinstance(value, Sequence) and array.size == 0:
             return array.astype(np.int32)  # NumPy reads an empty list as floats
+        self._require_64_bits(name, value, array)
         if array.dtype not in _INTEGERS:
             raise TypeError(f"{self.op}: {name} must hold integers, got {array.dtype}")
         return array

@@ -5,7 +5,7 @@ arrays, or None.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -45,6 +45,10 @@ class Contract(Generic[Options]):
         They are then given zeros for it, and the data need not be held until the backward pass.
         """
         return False
+
+    def linear_operands(self, options: Options) -> Sequence[Collection[int]]:
+        """Each set of operands, by position, in which `jax.linear_transpose` may take the op."""
+        return [{0}] if self.is_linear(options) else []
 
 
 class Backend(Generic[Options]):

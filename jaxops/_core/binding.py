@@ -1,5 +1,6 @@
 """Joins an op's back ends to the primitives, for one set of options and operand types."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,7 +19,16 @@ from jaxops._core.backends import (
     Results,
 )
 from jaxops._core.dtypes import is_float
-from jaxops._core.primitives import Function, KernelPath, Paths, apply, apply_linear, pick, put
+from jaxops._core.primitives import (
+    Function,
+    KernelPath,
+    Paths,
+    apply,
+    apply_linear,
+    checkable,
+    pick,
+    put,
+)
 from jaxops._core.sharding import Spec, spec_of, vary_alike, with_result_specs
 from jaxops._core.target import Target, current_target, tracing_for
 
@@ -45,6 +55,12 @@ class Binding:
 
         leaves, self.operand_tree = jax.tree.flatten(tuple(operands))
         self.operand_types = [ArrayType(leaf.shape, leaf.dtype) for leaf in leaves]
+        # Only an operand that is one array can be linear, and those before it are too, or None.
+        present = [position for position, x in enumerate(operands) if x is not None]
+        self.linear_in = tuple(
+            frozenset(present.index(position) for position in positions if position in present)
+            for positions in contract.linear_operands(options)
+        )
         self.operand_specs = [spec_of(leaf) for leaf in leaves]
 
         types = self.operand_tree.unflatten(self.operand_types)
@@ -75,16 +91,19 @@ class Binding:
 
         specs = self.output_specs + self.residual_specs
         paths = self._paths(self.name, types, specs, flat, self.kernels)
+        paths = dataclasses.replace(paths, linear_in=self.linear_in)
         results = apply(paths, self._derivative, *jax.tree.leaves(operands))
         n_outputs = len(self.output_types)
-        return self.output_tree.unflatten(results[:n_outputs]), self._by_name(results[n_outputs:])
+        output = self.output_tree.unflatten(checkable(results[:n_outputs]))
+        return output, self._by_name(results[n_outputs:])
 
     def backward(self, operands: Sequence[Any], residuals: Residuals, grad: Any) -> Gradients:
         leaves = jax.tree.leaves(operands)
         live = [is_float(leaf) for leaf in leaves]
         grads = with_result_specs(lambda *xs: xs, self.output_specs)(*jax.tree.leaves(grad))
         fixed = [*leaves[self.n_forgotten :], *self._in_order(residuals)]
-        gradients = apply_linear(self._pull(live), self._push(live), fixed, grads)
+        push = self._push(live, [ArrayType(x.shape, x.dtype) for x in grads])
+        gradients = checkable(apply_linear(self._pull(live), push, fixed, grads))
         return self.operand_tree.unflatten(put([None] * len(leaves), live, gradients))
 
     def _in_order(self, residuals: Residuals) -> list[Array]:
@@ -101,7 +120,8 @@ class Binding:
             return [None] * len(results)
         residuals = results[len(self.output_types) :]
         fixed = [*operands[self.n_forgotten :], *residuals]
-        moved = apply_linear(self._push(live), self._pull(live), fixed, pick(tangents, live))
+        push = self._push(live, self.output_types)
+        moved = apply_linear(push, self._pull(live), fixed, pick(tangents, live))
         return [*moved, *[None] * len(residuals)]
 
     def _split(self, args: Sequence[Array]) -> tuple[Any, Residuals, Sequence[Array]]:
@@ -129,21 +149,21 @@ class Binding:
 
         return self._paths(name, types, pick(self.operand_specs, live), flat, self.kernels)
 
-    def _push(self, live: list[bool]) -> Paths:
-        """The bp op's transpose: from the tangents of the `live` operands to the output's."""
+    def _push(self, live: list[bool], types: Sequence[ArrayType]) -> Paths:
+        """The bp op's transpose: from the `live` operands' tangents to the output's, in `types`."""
 
         def push(*args: Array) -> Sequence[Array]:
             operands, _, tangents = self._split(args)
             every = self.operand_tree.unflatten(put([None] * len(live), live, tangents))
             if (moved := self.portable.tangent(self.options, every, *operands)) is not None:
-                return _typed([moved], self.output_types)
+                return _typed([moved], types)
             pull = functools.partial(self._pull(live).portable, *args[: -len(tangents)])
-            grads = vary_alike(_zeros(self.output_types), args)
+            grads = vary_alike(_zeros(types), args)
             with tracing_for(Target(current_target().platform, is_differentiated=True)):
                 return jax.linear_transpose(pull, *grads)(list(tangents))
 
         name = f"{self.name}_jvp"
-        return self._paths(name, self.output_types, self.output_specs, lambda _: push, {})
+        return self._paths(name, types, self.output_specs, lambda _: push, {})
 
     def _paths(
         self,

@@ -1,10 +1,12 @@
 """The dtypes that ops take, compute in and return."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
 _HALVES = tuple(map(jnp.dtype, ["bfloat16", "float16"]))
@@ -34,3 +36,24 @@ def promoted_dtype(*arrays: Any) -> np.dtype:
 def sum_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype of a `jnp.sum`, which has more bits than a small integer type."""
     return jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), dtype)).dtype
+
+
+class Dtypes(NamedTuple):
+    """The dtypes that the arrays of one formula count as, which decide those of its results.
+
+    A scalar or list beside half-precision data counts as that type, though it is held in float32.
+    """
+
+    each: tuple[np.dtype, ...]
+
+    @staticmethod
+    def of(*arrays: Any) -> "Dtypes":
+        return Dtypes(tuple(jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays))
+
+    @property
+    def promoted(self) -> np.dtype:
+        return promoted_dtype(*(jax.ShapeDtypeStruct((), dtype) for dtype in self.each))
+
+    def of_gradients(self, gradients: Sequence[Array]) -> tuple[Array, ...]:
+        pairs = zip(gradients, self.each, strict=True)
+        return tuple(x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar, cast
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, Self, TypeVar, cast
 
 import jax
 from jax import lax
@@ -12,6 +12,7 @@ from jax import lax
 from jaxops._core.arguments import Arguments, Operand
 from jaxops._core.backends import Definition, Options
 from jaxops._core.binding import Binding
+from jaxops._core.dtypes import compute_dtype
 from jaxops._core.primitives import native_refusal
 from jaxops._core.sharding import vary_alike
 
@@ -39,6 +40,12 @@ class Op(jax.custom_vjp, Generic[Options]):
 
     definition: Definition[Options]
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for method, suffix in (("__call__", ""), ("bp", "_bp")):
+            if method in vars(cls):
+                setattr(cls, method, _naming_the_op(vars(cls)[method], suffix))
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Under jax_custom_vjp3, custom_vjp.__new__ would return another class.
         return object.__new__(cls)
@@ -63,11 +70,13 @@ class Op(jax.custom_vjp, Generic[Options]):
             grad, *alike = _typed_alike((grad, *operands))
             output, saved = fwd(static, *alike)
             Arguments(f"{name}_bp").require_shape("grad", grad, output.shape, "the output")
-            return bwd(static, saved, grad.astype(output.dtype))
+            if grad.dtype != output.dtype:  # such as a Python scalar, which a half type would round
+                grad = grad.astype(compute_dtype(output.dtype))
+            return bwd(static, saved, grad)
 
         fun.__name__, bp.__name__ = name, f"{name}_bp"
         super().__init__(fun, nondiff_argnums=(0,))
-        self.defvjp(fwd, bwd)
+        super().defvjp(fwd, bwd)
         # custom_vjp.__call__ refuses forward mode. The primitive inside `fun` carries the same
         # backward rule, so calls go straight to it.
         self._run, self._run_bp = jax.jit(fun, static_argnums=0), jax.jit(bp, static_argnums=0)
@@ -75,7 +84,7 @@ class Op(jax.custom_vjp, Generic[Options]):
         del self.__dict__["__wrapped__"]
         self.name = self.__name__ = self.__qualname__ = name
         self.__module__ = "jaxops"
-        self.__signature__ = inspect.signature(self.__call__)
+        self.__signature__ = _bare_signature(self.__call__)
         self.description = inspect.cleandoc(doc)
         self.__doc__ = _documentation(self.description, self.__call__)
 
@@ -112,6 +121,15 @@ class Op(jax.custom_vjp, Generic[Options]):
         if all(failures):
             raise native_refusal(name, f"needs the kernels, which did not load: {failures[0]}")
 
+    def defvjp(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: every caller shares the op, so its rules cannot change."""
+        raise TypeError(
+            f"{self.name}: its rules cannot be replaced; wrap it in a jax.custom_vjp of your own"
+        )
+
+    # Newer versions of JAX have these too.
+    defvjp_with_logs = defvjp_with_accums = defremat = defremat_with_logs = defvjp
+
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         # A descriptor is a routine to `help()`, which then shows the signature.
         return self
@@ -133,12 +151,37 @@ def public_bp(method: Method) -> Method:
 
     bp.__name__ = bp.__qualname__ = f"{name}_bp"
     bp.__module__ = "jaxops"
+    cast(Any, bp).__signature__ = _bare_signature(method)
     bp.__doc__ = (
         f"The backward op of `{name}`: what `jax.vjp` gives for the cotangent `grad`.\n\n"
         f"`grad` has the shape of the output, and the other arguments are those of `{name}`.\n"
         f"Integer data is refused.\n\n{inspect.getdoc(method)}"
     )
     return cast(Method, bp)
+
+
+def _bare_signature(method: Callable[..., Any]) -> inspect.Signature:
+    """Without the annotations, whose long unions would bury it in `help()`."""
+    parameters = inspect.signature(method).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+def _naming_the_op(method: Callable[..., Any], suffix: str) -> Callable[..., Any]:
+    """Where arguments do not fit the signature, Python's own error would name the op's class."""
+
+    @functools.wraps(method)
+    def call(op: Op[Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(op, *args, **kwargs)
+        except TypeError:
+            name, signature = op.name + suffix, _bare_signature(functools.partial(method, op))
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as mismatch:
+                raise TypeError(f"{name}: {mismatch}; call {name}{signature}") from None
+            raise
+
+    return call
 
 
 def _documentation(own: str, call: Callable[..., Any]) -> str:

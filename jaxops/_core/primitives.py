@@ -14,10 +14,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxops._core.dtypes import is_float
 from jaxops._core.target import Target, tracing_for
+from jaxops._core.taylor import taylor_series
 
 Function = Callable[..., Sequence[Array]]
 # (arguments, results, tangents) -> the results' tangents. None stands for a zero.
@@ -44,6 +47,8 @@ class Paths:
     kernel_required: bool
     # Whether JAX's own transforms may take `portable` apart.
     transparent: bool
+    # Each set of arguments, by position, in which the function is linear.
+    linear_in: tuple[frozenset[int], ...] = ()
 
     def __repr__(self) -> str:
         return self.name
@@ -67,6 +72,11 @@ def apply_linear(
 ) -> list[Array]:
     """Compute `paths(*fixed, *linear)`, whose transpose is `transposed(*fixed, *cotangents)`."""
     return _linear_p.bind(*fixed, *linear, paths=paths, transposed=transposed, n_fixed=len(fixed))
+
+
+def checkable(results: Iterable[Array]) -> list[Array]:
+    """`checkify` looks for NaN only after JAX's own arithmetic. XLA removes this product."""
+    return [x * 1 if is_float(x) else x for x in results]
 
 
 def pick(values: Iterable[Any], chosen: Iterable[bool]) -> list[Any]:
@@ -161,6 +171,7 @@ def _define(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_evaluate, primitive))
     primitive.def_abstract_eval(_result_types)
+    jet.jet_rules[primitive] = functools.partial(taylor_series, primitive)
     for platform in (None, *_PLATFORMS):  # None is any other
         mlir.register_lowering(primitive, functools.partial(_lower, platform=platform), platform)
     return primitive
@@ -191,6 +202,11 @@ def _apply_transpose(
 ) -> list[Array | None]:
     """Serve `jax.linear_transpose` of an op that is linear, such as a sum."""
     linear = [ad.is_undefined_primal(arg) for arg in args]
+    if not any(map(set(pick(range(len(args)), linear)).issubset, paths.linear_in)):
+        raise NotImplementedError(
+            f"{paths.name}: jax.linear_transpose needs an op that is linear in the transposed "
+            f"arguments, and this one is not; use jax.vjp"
+        )
     used = [_is_nonzero(cotangent) for cotangent in cotangents]
     origin = [ad.zeros_like_aval(arg.aval) for arg in pick(args, linear)]
     _, pull = jax.vjp(
@@ -237,7 +253,8 @@ def _linear_transpose(
         )
     results = apply_linear(transposed, paths, fixed, [ad.instantiate_zeros(c) for c in cotangents])
     wanted = [
-        r if ad.is_undefined_primal(x) else None for x, r in zip(linear, results, strict=True)
+        r if ad.is_undefined_primal(x) else None
+        for x, r in zip(linear, checkable(results), strict=True)
     ]
     return [None] * n_fixed + wanted
 

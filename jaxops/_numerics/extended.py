@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import bits_dtype, largest_exponent, power_of_two
+from jaxops._numerics.floats import bits_dtype, largest_exponent, power_of_two, to_accumulator
 
 # Far below any other exponent, yet 2**31 of them add up within float32.
 _ZERO_EXPONENT = -1e27
@@ -55,6 +55,8 @@ class Extended(NamedTuple):
     @staticmethod
     def of(x: Array, erasable: bool = False) -> "Extended":
         """`x`, whose NaNs outlast a later zero factor unless they are `erasable`."""
+        # The rounding of equal factors compounds. On a GPU, float64 would move half as much again.
+        x = to_accumulator(x) if current_target().platform == "cpu" else x
         x, info = lax.stop_gradient(x), jnp.finfo(x.dtype)
         digits, bias = int(info.nmant), largest_exponent(x.dtype) + 1
         is_subnormal = jnp.abs(x) < info.tiny
@@ -104,7 +106,7 @@ class Extended(NamedTuple):
         return jnp.where(self.exponent < _ZERO_EXPONENT / 2, 0, self.mantissa)
 
 
-Number = Any  # a Plain or a Extended
+Number = Any  # a Plain or an Extended
 NumberType = type[Plain] | type[Extended]
 
 

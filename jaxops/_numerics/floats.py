@@ -1,14 +1,15 @@
 """Exact scaling by powers of two, and other care that floating-point ranges need."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._core.dtypes import compute_dtype
+from jaxops._core.dtypes import compute_dtype, is_float
 from jaxops._core.target import current_target
 
 Tree = TypeVar("Tree")
@@ -29,6 +30,20 @@ def unshared(arrays: Tree) -> Tree:
     return lax.optimization_barrier(arrays) if current_target().is_gpu else arrays
 
 
+def computed_once(x: Array) -> Array:
+    """`x`, the same in every pass that reads it, so that its peak is equal to one of its elements.
+
+    XLA repeats a cheap producer in each pass, and may round `a * b + c` differently in each.
+    """
+    target = current_target()
+    if target.is_differentiated or not is_float(x):
+        return x
+    if target.platform != "cpu":
+        return lax.optimization_barrier(x)
+    # On a CPU, XLA 0.10 fuses across a barrier. It never repeats a division.
+    return x / jnp.where(jnp.isnan(x), x, 1)
+
+
 def upcast(x: Array) -> Array:
     """Half types as float32, and any other type as it is."""
     return x.astype(compute_dtype(x.dtype))
@@ -43,12 +58,41 @@ def to_accumulator(x: Array) -> Array:
     return x.astype(np.float64) if has_accumulator(x) else x
 
 
-def guarded_sum(add_up: Callable[[Array], Array], x: Array) -> Array:
+def rounded_as(x: Array, dtype: DTypeLike) -> Array:
+    """`x` in its own type, with only the digits of `dtype`. XLA may elide a round trip."""
+    return lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+
+
+def guarded_sum(add_up: Callable[[Tree], Any], x: Tree) -> Any:
     """The linear `add_up(x)`, even where a partial sum overflows. It may come in float64."""
-    if has_accumulator(x) or jnp.issubdtype(x.dtype, jnp.integer):
-        return add_up(to_accumulator(x))
-    total = add_up(x)
-    return jnp.where(jnp.isfinite(total), total, add_up(x / HEADROOM) * HEADROOM)
+    first = jax.tree.leaves(x)[0]
+    if not _needs_second_try(first):
+        return add_up(jax.tree.map(to_accumulator, x))
+    shrunk = add_up(jax.tree.map(lambda x: _times_if_finite(x, 1 / HEADROOM), x))
+    return jax.tree.map(lambda y, z: jnp.where(jnp.isfinite(y), y, z * HEADROOM), add_up(x), shrunk)
+
+
+def guarded_dot(add_up: Callable[[Array], Array], x: Array, y: Array | None) -> Array:
+    """`guarded_sum(add_up, x * y)`, even where the products overflow. None stands for ones."""
+    if y is None:
+        return guarded_sum(add_up, x)
+    total = add_up(to_accumulator(x) * to_accumulator(y))
+    if not _needs_second_try(x):
+        return total
+    # Leaves room for the largest products, and for any number of them.
+    room = 2.0 ** (largest_exponent(x.dtype) // 2 + 17)
+    shrunk = add_up(_times_if_finite(x, 1 / room) * _times_if_finite(y, 1 / room))
+    return jnp.where(jnp.isfinite(total), total, shrunk * opaque(room, x) * opaque(room, x))
+
+
+def _needs_second_try(x: Array) -> bool:
+    """Choosing between two sums is not linear in form, so a differentiated rule takes the first."""
+    return is_float(x) and not has_accumulator(x) and not current_target().is_differentiated
+
+
+def _times_if_finite(x: Array, scale: float) -> Array:
+    # The select stops LLVM from merging the scale with another factor, which could underflow.
+    return jnp.where(jnp.isfinite(x), x * opaque(scale, x), x)
 
 
 def largest_exponent(dtype: DTypeLike) -> int:
@@ -94,8 +138,11 @@ def sqrt_with_flat_zero(x: Array) -> Array:
 
 def gap_below(x: Array, peak: Array) -> Array:
     """`x - peak` for `x <= peak`: -inf for -inf under any peak, and 0 for +inf."""
-    at_infinite_peak = jnp.isinf(peak) & (x == peak)
-    return jnp.where(at_infinite_peak, jnp.minimum(peak, 0), x - peak)
+    # XLA may fuse the product that made `x` into the difference, which is then not 0 at the peak.
+    is_peak = x >= peak
+    if current_target().is_differentiated:  # a finite peak has a derivative
+        is_peak &= jnp.isinf(peak)
+    return jnp.where(is_peak, jnp.where(peak == -jnp.inf, peak, 0), x - peak)
 
 
 def round_toward_zero(x: Array, dtype: DTypeLike) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
@@ -165,7 +166,10 @@ class Segments:
     def spread(self, values: Array) -> Array:
         if self.num_segments == 0:
             return jnp.zeros(self.ids.shape + values.shape[1:], values.dtype)
-        return values.at[self.ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        # Forward mode transposes this into a scatter, which would drift in float32.
+        table = to_accumulator(values) if current_target().is_differentiated else values
+        rows = table.at[self.ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return rows.astype(values.dtype)
 
     def size(self, dtype: DTypeLike) -> Array:
         return self._as_column(self.count(jnp.ones(self.ids.shape, bool), dtype))
@@ -177,6 +181,13 @@ class Segments:
     def sum(self, x: Array) -> Array:
         # A scatter adds one at a time, so a long segment would drift in float32.
         return self._scatter("add", to_accumulator(x), 0).astype(x.dtype)
+
+    def sums(self, *arrays: Array) -> Sequence[Array]:
+        """The sum of each, in float64 where there is that."""
+        arrays = tuple(map(to_accumulator, arrays))
+        if not current_target().is_gpu:  # a CPU writes out what it scatters
+            return [self.sum(x) for x in arrays]
+        return jnp.unstack(self.sum(jnp.stack(arrays, -1)), axis=-1)
 
     def sum_or_count(self, x: Array, chosen: Array) -> tuple[Array, Array]:
         return self.sum(jnp.where(chosen, 0, x)), self.count(chosen, x.dtype)

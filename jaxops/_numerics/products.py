@@ -52,8 +52,9 @@ def _with_specials(product: Extended, zero: Array, infinity: Array, nan: Array) 
 
 def _product(x: Array, axes: tuple[int, ...]) -> Extended:
     if not current_target().is_gpu:
-        one = Extended(*(np.array(part, x.dtype) for part in Extended.one()))
-        return lax.reduce(Extended.of(x), one, Extended.times, axes)
+        factors = Extended.of(x)
+        one = Extended(*(np.array(part, factors.mantissa.dtype) for part in Extended.one()))
+        return lax.reduce(factors, one, Extended.times, axes)
 
     # On a GPU, XLA writes out a reduction's operands if there are several, or if they are costly.
     # So mantissa and exponent travel as one complex number, and are split apart on the way.

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops._core.backends import ArrayType, Residuals
 from jaxops._core.dtypes import compute_dtype
@@ -18,13 +18,16 @@ from jaxops._core.target import current_target
 from jaxops._numerics.floats import (
     HEADROOM,
     gap_below,
+    guarded_dot,
     guarded_sum,
     has_accumulator,
     opaque,
     reciprocal_or_zero,
+    rounded_as,
     scale_of,
     sqrt_with_flat_zero,
     to_accumulator,
+    unshared,
 )
 from jaxops._numerics.groups import Groups
 from jaxops._numerics.norms import directions, scaled_norm
@@ -78,30 +81,36 @@ class Sum(Reducer):
     name = "sum"
     keeps_integers = is_linear = True
 
-    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
-        return {"value": guarded_sum(groups.sum, x)}
+    def forward(self, groups: Groups, x: Array, weights: Array | None = None) -> dict[str, Array]:
+        return {"value": guarded_dot(groups.sum, x, weights)}
 
     def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         return groups.spread(grad)
 
+    def tangent(self, groups: Groups, x: Array, moved: Array) -> Array:
+        return guarded_sum(groups.sum, moved)
 
-class Mean(Reducer):
+
+class Mean(Sum):
     name = "mean"
     residuals = ("divisor",)
-    is_linear = True
+    keeps_integers = False
 
     def divisor(self, size: Array) -> Array:
         return size
 
-    def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
+    def forward(self, groups: Groups, x: Array, weights: Array | None = None) -> dict[str, Array]:
         size = groups.size(x.dtype)
         divisor = self.divisor(jnp.maximum(size, 1))
-        mean = guarded_sum(lambda x: groups.sum(x) / divisor.astype(x.dtype), x)
+        mean = guarded_dot(lambda x: groups.sum(x) / divisor.astype(x.dtype), x, weights)
         mean = jnp.where(size == 0, groups.undefined, mean)
         return {"value": mean, "divisor": jnp.broadcast_to(divisor, mean.shape)}
 
     def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         return groups.spread(grad / residuals["divisor"])
+
+    def tangent(self, groups: Groups, x: Array, moved: Array) -> Array:
+        return jnp.where(groups.size(x.dtype) == 0, 0, self.forward(groups, moved)["value"])
 
 
 class SqrtN(Mean):
@@ -124,7 +133,7 @@ class Product(Reducer):
         return groups.product_of_others(x, groups.spread(grad))
 
     def tangent(self, groups: Groups, x: Array, moved: Array) -> Array:
-        return groups.sum(groups.product_of_others(x, moved))
+        return guarded_sum(groups.sum, groups.product_of_others(x, moved))
 
 
 class Max(Reducer):
@@ -239,8 +248,8 @@ class LogSumExp(Reducer):
 
     def weights(self, groups: Groups, x: Array, peak: Array) -> Array:
         """The softmax. `exp(x - result)` would lose it beside a large offset."""
-        terms = jnp.exp(gap_below(x, groups.spread(peak)))
-        return terms * reciprocal_or_zero(groups.spread_sum(terms))
+        terms, again = (jnp.exp(gap_below(x, groups.spread(p))) for p in (peak, unshared(peak)))
+        return again * reciprocal_or_zero(groups.spread_sum(terms))
 
     def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         if current_target().is_differentiated:
@@ -267,7 +276,7 @@ class Variance(Reducer):
     residuals = ("scale", "center", "offset", "factor")
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
-        size = groups.size(to_accumulator(x).dtype)
+        size = groups.size(np.float64 if has_accumulator(x) else x.dtype)
         measure = self._in_float64 if has_accumulator(x) else self._scaled
         scale, center, offset, variance = measure(groups, x, size)
         value = jnp.where(size > self.ddof, self.value(variance, scale), groups.undefined)
@@ -281,10 +290,10 @@ class Variance(Reducer):
         }
 
     def _in_float64(self, groups: Groups, x: Array, size: Array) -> tuple[Array, ...]:
-        exact, count, info = to_accumulator(x), jnp.maximum(size, 1), jnp.finfo(x.dtype)
+        exact, count = to_accumulator(x), jnp.maximum(size, 1)
         mean = groups.sum(exact) / count
         # Rounded, the center of equal values is that value, and their variance exactly zero.
-        center = lax.reduce_precision(mean, info.nexp, info.nmant)
+        center = rounded_as(mean, x.dtype)
         squares = groups.sum(jnp.square(exact - groups.spread(center)))
         offset = jnp.where(squares == 0, 0, mean - center)
         variance = jnp.maximum(squares - count * offset * offset, 0) * self._weight(size)

@@ -26,10 +26,18 @@ def _checked_bound(check: Arguments, clip_value: ArrayLike, dtype: DTypeLike) ->
     return cast(bound, compute_dtype(dtype))
 
 
+def _is_float0(leaf: Any) -> bool:
+    """Whether `leaf` is what `jax.grad` gives for an integer."""
+    return getattr(leaf, "dtype", None) == jax.dtypes.float0
+
+
 def _checked_leaves(check: Arguments, tree: Any) -> list[Operand]:
-    """The leaves as floats. An empty tree gets an empty leaf, so that its norm is zero."""
-    named = jax.tree.leaves_with_path(tree)
-    leaves = [check.floats(f"tree{jax.tree_util.keystr(path)}", leaf) for path, leaf in named]
+    """The leaves as floats, but for float0 ones. With none, an empty leaf makes the norm zero."""
+    leaves = [
+        check.floats(f"tree{jax.tree_util.keystr(path)}", leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if not _is_float0(leaf)
+    ]
     return leaves or [np.zeros(0, np.float32)]
 
 
@@ -81,7 +89,8 @@ class GlobalNorm(Op[None]):
 
     def __call__(self, tree: Any, *, implementation: Implementation = None) -> Array:
         """Args:
-        tree: A pytree of arrays. The result has the promotion of their dtypes.
+        tree: A pytree of arrays. The result has the promotion of their dtypes. A float0 leaf,
+            which `jax.grad` gives for an integer, is left out.
         """
         return self.run(Request(None, (_checked_leaves(self.arguments(), tree),)), implementation)
 
@@ -93,14 +102,15 @@ class ClipByGlobalNorm(Op[None]):
         self, tree: Tree, clip_value: ArrayLike, *, implementation: Implementation = None
     ) -> Tree:
         """Args:
-        tree: A pytree of arrays. Each leaf keeps its shape and its float type.
+        tree: A pytree of arrays. Each leaf keeps its shape and its float type. A float0 leaf,
+            which `jax.grad` gives for an integer, passes through.
         clip_value: A scalar from 0 to inf. It may be traced, and `jax.grad` gives it a gradient.
         """
-        check, structure = self.arguments(), jax.tree.structure(tree)
+        check = self.arguments()
         leaves = _checked_leaves(check, tree)
         bound = _checked_bound(check, clip_value, promoted_dtype(*leaves))
-        clipped = self.run(Request(None, (leaves, bound)), implementation)
-        return jax.tree.unflatten(structure, clipped[: len(jax.tree.leaves(tree))])
+        clipped = iter(self.run(Request(None, (leaves, bound)), implementation))
+        return jax.tree.map(lambda leaf: leaf if _is_float0(leaf) else next(clipped), tree)
 
 
 clip_by_norm = ClipByNorm(

@@ -7,7 +7,7 @@ from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cpu_library import CpuKernel
 from jaxops._core.dtypes import is_half
 from jaxops._core.kernel_call import call_kernel
-from jaxops._numerics.floats import round_toward_zero, upcast
+from jaxops._numerics.floats import guarded_sum, round_toward_zero, upcast
 from jaxops._numerics.views import View
 from jaxops._ops.clip.contract import ClipOptions
 
@@ -42,4 +42,4 @@ class CpuClip(CpuKernel[ClipOptions]):
         view = View(x.shape, options.axes)
         shapes = {"dx": view.kernel_shape, "dbound": view.slices_shape}
         results = _call("clip_by_norm_bp", options, shapes, bound, x=x, grad=grad)
-        return view.restore(results["dx"]), results["dbound"].sum()
+        return view.restore(results["dx"]), guarded_sum(jnp.sum, results["dbound"])

@@ -11,10 +11,12 @@ from jaxops._core.dtypes import compute_dtype, promoted_dtype
 from jaxops._core.target import current_target
 from jaxops._numerics.floats import (
     exponent_of,
+    guarded_sum,
     has_accumulator,
     power_of_two,
     reciprocal_or_zero,
     round_toward_zero,
+    rounded_as,
     to_accumulator,
     upcast,
 )
@@ -37,8 +39,7 @@ class _InFloat64:
         self.parts = [(groups, to_accumulator(x)) for groups, x in parts]
         self.divisor = jnp.asarray(divisor, np.float64)
         norm = jnp.sqrt(sum_over([(groups, x * x) for groups, x in self.parts]))
-        info = jnp.finfo(bound.dtype)  # compared once rounded, as a caller would see it
-        measure = lax.reduce_precision(norm / self.divisor, info.nexp, info.nmant)
+        measure = rounded_as(norm / self.divisor, bound.dtype)  # as a caller would see it
         self.is_faulty, self.is_clipped = _classify(norm, measure, to_accumulator(bound))
         self.norm = jnp.where(self.is_clipped, norm, 1)
         ratio = jnp.where(self.is_clipped, to_accumulator(bound) * self.divisor / self.norm, 1)
@@ -95,26 +96,33 @@ class _Scaled:
         scaled, root = directions(clipped, self.scale, self.root)
         root = jnp.where(self.is_clipped, root, 1)
         units = [x * groups.spread(1 / root) for groups, x in zip(every, scaled, strict=True)]
-        along = sum_over([(g, u * grad) for g, u, grad in zip(every, units, grads, strict=True)])
-        along = jnp.where(self.is_clipped, along, 0)
-        across = [
-            grad - u * g.spread(along) for g, u, grad in zip(every, units, grads, strict=True)
-        ]
-        dbound = along * jnp.where(self.is_faulty, jnp.nan, jnp.ones_like(root) * self.divisor)
-        return self._shrink(across, root), dbound.sum()
+
+        def pull(grads: Sequence[Array]) -> tuple[list[Array], Array]:
+            terms = list(zip(every, units, grads, strict=True))
+            along = jnp.where(self.is_clipped, sum_over([(g, u * x) for g, u, x in terms]), 0)
+            across = [grad - u * groups.spread(along) for groups, u, grad in terms]
+            dbound = along * jnp.where(self.is_faulty, jnp.nan, jnp.ones_like(root) * self.divisor)
+            return self._shrink(across, root), dbound.sum()
+
+        return guarded_sum(pull, grads)
 
 
-def _clip_factors(parts: Parts, bound: Array, divisor: Array | float = 1) -> _InFloat64 | _Scaled:
+def _clip_factors(
+    parts: Parts, bound: Array, divisor: Array | float = 1, is_backward: bool = False
+) -> _InFloat64 | _Scaled:
     """What holds the norms of `parts`, over `divisor`, within `bound`."""
-    # On a CPU, XLA would write out the float64 arrays that several steps use.
-    in_float64 = has_accumulator(bound) and current_target().is_gpu
+    # On a CPU, XLA writes out the float64 arrays that several steps use. Only the gradient needs
+    # them: it cancels where one element dominates its slice.
+    in_float64 = has_accumulator(bound) and (is_backward or current_target().is_gpu)
     return (_InFloat64 if in_float64 else _Scaled)(parts, bound, divisor)
 
 
-def _slice_factors(options: ClipOptions, x: Array, bound: Array) -> _InFloat64 | _Scaled:
+def _slice_factors(
+    options: ClipOptions, x: Array, bound: Array, is_backward: bool = False
+) -> _InFloat64 | _Scaled:
     slices = Slices(x.shape, options.axes)
     divisor = jnp.maximum(slices.size(bound.dtype), 1) if options.averages else 1
-    return _clip_factors([(slices, upcast(x))], bound, divisor)
+    return _clip_factors([(slices, upcast(x))], bound, divisor, is_backward)
 
 
 class PortableClip(Portable[ClipOptions]):
@@ -125,7 +133,9 @@ class PortableClip(Portable[ClipOptions]):
     def backward(
         self, options: ClipOptions, grad: Array, residuals: Residuals, x: Array, bound: Array
     ) -> Gradients:
-        (dx,), dbound = _slice_factors(options, x, bound).gradients([upcast(grad)])
+        (dx,), dbound = _slice_factors(options, x, bound, is_backward=True).gradients(
+            [upcast(grad)]
+        )
         return dx, dbound
 
 
@@ -159,4 +169,5 @@ class PortableGlobalClip(Portable[None]):
         leaves: list[Array],
         bound: Array,
     ) -> Gradients:
-        return _clip_factors(_parts(leaves), bound).gradients([g.astype(bound.dtype) for g in grad])
+        factors = _clip_factors(_parts(leaves), bound, is_backward=True)
+        return factors.gradients([g.astype(bound.dtype) for g in grad])

@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arguments import Arguments, ArrayLike, Axis
 from jaxops._core.backends import Definition
-from jaxops._core.dtypes import is_float
+from jaxops._core.dtypes import Dtypes, is_float
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._ops.dot.contract import DenseContract, DenseOptions, DotContract, DotOptions
 from jaxops._ops.dot.xla import PortableDense, PortableDot
@@ -44,17 +45,19 @@ class ReduceDot(Op[DotOptions]):
     ) -> tuple[Array, Array]:
         """Returns the gradients of `x` and `y`, each in its own input's dtype."""
         request = self._request(self.arguments(bp=True), x, y, axis, keepdims)
-        return self.run_bp(request, grad, implementation)
+        dx, dy = request.options.dtypes.of_gradients(self.run_bp(request, grad, implementation))
+        return dx, dy
 
     def _request(
         self, check: Arguments, x: ArrayLike, y: ArrayLike, axis: Axis, keepdims: bool
     ) -> Request[DotOptions]:
         if is_float(check.array("x", x)) or is_float(check.array("y", y)):
-            left, right = check.floats_together(x=x, y=y)
+            (left, right), dtypes = check.floats_together(x=x, y=y)
         else:
             left, right = check.numbers("x", x), check.numbers("y", y)
+            dtypes = Dtypes.of(left, right)
         check.require_shape("y", right, left.shape, "x")
-        options = DotOptions(check.axes(axis, left.ndim), check.flag("keepdims", keepdims))
+        options = DotOptions(check.axes(axis, left.ndim), check.flag("keepdims", keepdims), dtypes)
         return Request(options, (left, right))
 
 
@@ -65,7 +68,7 @@ class XwPlusB(Op[DenseOptions]):
         self,
         x: ArrayLike,
         w: ArrayLike,
-        b: ArrayLike,
+        b: ArrayLike | None = None,
         *,
         transpose_a: bool = False,
         transpose_b: bool = False,
@@ -74,38 +77,50 @@ class XwPlusB(Op[DenseOptions]):
         """Args:
         x: A vector, a matrix, or a matrix with leading batch axes.
         w: A matrix of shape `(inputs, outputs)`, with the float type of `x`.
-        b: A vector with one entry for each output, with the float type of `x`.
+        b: A vector with one entry for each output, with the float type of `x`, or None for no bias.
         transpose_a: `x` is a matrix given as `(inputs, batch)`.
         transpose_b: `w` is given as `(outputs, inputs)`.
         """
-        request = self._request(self.arguments(), transpose_a, transpose_b, x=x, w=w, b=b)
+        request = self._request(self.arguments(), x, w, b, transpose_a, transpose_b)
         return self.run(request, implementation)
 
     def bp(
         self,
         x: ArrayLike,
         w: ArrayLike,
-        b: ArrayLike,
-        grad: ArrayLike,
+        b: ArrayLike | None = None,
+        grad: ArrayLike | None = None,
         *,
         transpose_a: bool = False,
         transpose_b: bool = False,
         implementation: Implementation = None,
-    ) -> tuple[Array, Array, Array]:
-        """Returns the gradients of `x`, `w` and `b`, each in its own input's layout."""
+    ) -> tuple[Array, Array, Any]:
+        """Returns the gradients of `x`, `w` and `b` in their layouts. That of no bias is None."""
         check = self.arguments(bp=True)
-        options, operands = self._request(check, transpose_a, transpose_b, x=x, w=w, b=b)
-        _, typed_grad = _of_one_dtype(Arguments(check.op), x=operands[0], grad=grad)
-        return self.run_bp(Request(options, operands), typed_grad, implementation)
+        if grad is None:  # it has a default only because `b` has
+            raise TypeError(f"{check.op}: grad is missing; with no bias, pass (x, w, None, grad)")
+        request = self._request(check, x, w, b, transpose_a, transpose_b)
+        dtypes = request.options.dtypes
+        (_, grad), _ = _of_one_dtype(Arguments(check.op), x=np.zeros(0, dtypes.promoted), grad=grad)
+        gradients = jax.tree.leaves(self.run_bp(request, grad, implementation))
+        dx, dw, *db = dtypes.of_gradients(gradients)
+        return dx, dw, db[0] if db else None
 
     def _request(
-        self, check: Arguments, transpose_a: bool, transpose_b: bool, **arrays: ArrayLike
+        self,
+        check: Arguments,
+        data: ArrayLike,
+        weights: ArrayLike,
+        bias: ArrayLike | None,
+        transpose_a: bool,
+        transpose_b: bool,
     ) -> Request[DenseOptions]:
-        x, w, b = _of_one_dtype(check, **arrays)
+        optional = {} if bias is None else {"b": bias}
+        (x, w, *b), dtypes = _of_one_dtype(check, x=data, w=weights, **optional)
         # Captured now: the precision context may have ended by the backward pass.
         precision = jax.default_matmul_precision.value or lax.Precision.DEFAULT
         flags = check.flag("transpose_a", transpose_a), check.flag("transpose_b", transpose_b)
-        options = DenseOptions(*flags, precision)
+        options = DenseOptions(*flags, precision, dtypes)
         if w.ndim != 2:
             raise ValueError(f"{check.op}: w must be a matrix, got shape {w.shape}")
         if x.ndim == 0 or (options.transpose_a and x.ndim != 2):
@@ -118,18 +133,19 @@ class XwPlusB(Op[DenseOptions]):
                 f"{'first' if options.transpose_a else 'last'} axis to match w of shape {w.shape} "
                 f"(transpose_b={options.transpose_b}), got shape {x.shape}"
             )
-        check.require_shape("b", b, (outputs,), "one output row")
-        return Request(options, (x, w, b))
+        if b:
+            check.require_shape("b", b[0], (outputs,), "one output row")
+        return Request(options, (x, w, b[0] if b else None))
 
 
-def _of_one_dtype(check: Arguments, **values: Any) -> list[Any]:
-    arrays = check.floats_together(**values)
-    if len({array.dtype for array in arrays}) > 1:
-        given = ", ".join(f"{name} {x.dtype}" for name, x in zip(values, arrays, strict=True))
+def _of_one_dtype(check: Arguments, **values: Any) -> tuple[list[Any], Dtypes]:
+    arrays, dtypes = check.floats_together(**values)
+    if len(set(dtypes.each)) > 1:
+        given = ", ".join(f"{name} {x}" for name, x in zip(values, dtypes.each, strict=True))
         raise TypeError(
             f"{check.op}: all arrays must have one dtype, got {given}; cast them to one"
         )
-    return arrays
+    return arrays, dtypes
 
 
 reduce_dot = ReduceDot(

@@ -6,13 +6,12 @@ from jax import Array
 
 from jaxops._core.arguments import Arguments, ArrayLike, as_int32_ids
 from jaxops._core.backends import Definition
-from jaxops._core.dtypes import promoted_dtype
+from jaxops._core.dtypes import Dtypes
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._numerics import reducers
-from jaxops._ops.graph.contract import GraphContract
+from jaxops._ops.graph.contract import GraphContract, GraphOptions
 from jaxops._ops.graph.cpu import CpuGraph
 from jaxops._ops.graph.xla import PortableGraph
-from jaxops._ops.segment.contract import SegmentOptions
 from jaxops._ops.segment.fill import checked_fill
 
 ReductionName = Literal["sum", "mean", "max", "min"]
@@ -24,7 +23,7 @@ _REDUCERS = {
 }
 
 
-class GatherSegmentReduce(Op[SegmentOptions]):
+class GatherSegmentReduce(Op[GraphOptions]):
     definition = Definition(GraphContract(), PortableGraph(), {"cpu": CpuGraph()})
 
     def __call__(
@@ -70,7 +69,7 @@ class GatherSegmentReduce(Op[SegmentOptions]):
         check, edges = self.arguments(bp=True), (source_ids, segment_ids, num_segments)
         request = self._request(check, data, *edges, reduction, weights, fill_value)
         ddata, _, _, dweights, _ = self.run_bp(request, grad, implementation)
-        return ddata if weights is None else (ddata, dweights)
+        return ddata if weights is None else request.options.dtypes.of_gradients([ddata, dweights])
 
     def _request(
         self,
@@ -82,7 +81,7 @@ class GatherSegmentReduce(Op[SegmentOptions]):
         reduction: str,
         weights: ArrayLike | None,
         fill_value: ArrayLike | None,
-    ) -> Request[SegmentOptions]:
+    ) -> Request[GraphOptions]:
         if not isinstance(reduction, str) or reduction not in _REDUCERS:
             raise ValueError(
                 f"{check.op}: reduction must be one of {list(_REDUCERS)}, got {reduction!r}"
@@ -99,14 +98,14 @@ class GatherSegmentReduce(Op[SegmentOptions]):
         check.require_shape("segment_ids", targets, sources.shape, "source_ids")
         if weights is None:
             rows = check.data("data", data, reducer.keeps_integers)
-            factors = None
+            factors, dtypes = None, Dtypes.of(rows)
         else:
-            rows, factors = check.floats_together(data=data, weights=weights)
+            (rows, factors), dtypes = check.floats_together(data=data, weights=weights)
             check.require_shape("weights", factors, sources.shape, "source_ids")
         if not rows.ndim:
             raise ValueError(f"{check.op}: data must have a row for each node, got a scalar")
-        fill = checked_fill(check, fill_value, promoted_dtype(rows, factors))
-        options = SegmentOptions(reducer, check.num_segments(num_segments, targets))
+        fill = checked_fill(check, fill_value, dtypes.promoted)
+        options = GraphOptions(reducer, check.num_segments(num_segments, targets), dtypes)
         return Request(options, (rows, as_int32_ids(sources), as_int32_ids(targets), factors, fill))
 
 

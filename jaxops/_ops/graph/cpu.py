@@ -6,10 +6,8 @@ from jax import Array
 
 from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cpu_library import CpuKernel
-from jaxops._core.dtypes import promoted_dtype
 from jaxops._core.kernel_call import call_kernel, can_count
-from jaxops._ops.graph.contract import in_compute_dtype
-from jaxops._ops.segment.contract import SegmentOptions
+from jaxops._ops.graph.contract import GraphOptions, in_compute_dtype
 from jaxops._ops.segment.cpu import as_matrix, finished, per_segment_operands
 from jaxops._ops.segment.fill import fill_gradient
 
@@ -27,19 +25,19 @@ def _operands(
 
 
 def _call(
-    suffix: str, options: SegmentOptions, operands: dict[str, Array], types: dict[str, ArrayType]
+    suffix: str, options: GraphOptions, operands: dict[str, Array], types: dict[str, ArrayType]
 ) -> dict[str, Array]:
     name = f"gather_segment_{options.reducer.name}{suffix}"
     return call_kernel(name, operands, types, shareable={"data"}, num_segments=options.num_segments)
 
 
-class CpuGraph(CpuKernel[SegmentOptions]):
-    def supports(self, options: SegmentOptions, data: Array, sources: Array, *_: Any) -> bool:
+class CpuGraph(CpuKernel[GraphOptions]):
+    def supports(self, options: GraphOptions, data: Array, sources: Array, *_: Any) -> bool:
         return can_count(sources.size)
 
     def forward(
         self,
-        options: SegmentOptions,
+        options: GraphOptions,
         data: Array,
         sources: Array,
         targets: Array,
@@ -49,12 +47,11 @@ class CpuGraph(CpuKernel[SegmentOptions]):
         operands = _operands(data, sources, targets, weights)
         value = ArrayType((options.num_segments, operands["data"].shape[1]), operands["data"].dtype)
         results = _call("", options, operands, options.reducer.kernel_result_types(value))
-        dtype = promoted_dtype(data, weights)
-        return finished(options.reducer, results, data.shape[1:], fill, dtype)
+        return finished(options.reducer, results, data.shape[1:], fill, options.dtypes.promoted)
 
     def backward(
         self,
-        options: SegmentOptions,
+        options: GraphOptions,
         grad: Array,
         residuals: Residuals,
         data: Array,

@@ -1,14 +1,18 @@
 """The portable path of message passing."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._core.dtypes import promoted_dtype
-from jaxops._numerics.floats import unshared, upcast
+from jaxops._numerics.floats import computed_once, guarded_dot, unshared, upcast
 from jaxops._numerics.groups import Segments
-from jaxops._ops.graph.contract import in_compute_dtype
-from jaxops._ops.segment.contract import SegmentOptions
+from jaxops._numerics.reducers import Sum
+from jaxops._ops.graph.contract import GraphOptions, in_compute_dtype
 from jaxops._ops.segment.fill import fill_gradient, filled
 
 
@@ -16,41 +20,50 @@ class _Graph:
     """The operands in one dtype, with the edges grouped by source and by target."""
 
     def __init__(
-        self, num_segments: int, data: Array, sources: Array, targets: Array, weights: Array | None
+        self,
+        options: GraphOptions,
+        data: Array,
+        sources: Array,
+        targets: Array,
+        weights: Array | None,
     ) -> None:
-        self.data, self.weights = in_compute_dtype(data, weights)
+        num_segments = options.num_segments
+        if options.reducer.is_extreme:
+            data, weights = jax.tree.map(computed_once, (data, weights))
+        data, weights = in_compute_dtype(data, weights)
         sources, targets = sources.ravel(), targets.ravel()
         kept = (sources >= 0) & (sources < data.shape[0])
         kept &= (targets >= 0) & (targets < num_segments)
         self.sources = Segments(jnp.where(kept, sources, -1), data.shape[0], data.ndim)
         self.targets = Segments(jnp.where(kept, targets, -1), num_segments, data.ndim)
-
-    def weighted(self, per_edge: Array) -> Array:
-        if self.weights is None:
-            return per_edge
-        return per_edge * self.targets.keep(jnp.expand_dims(self.weights, range(1, per_edge.ndim)))
+        self.rows, self.weights = self.sources.spread(data), weights
+        if weights is not None:
+            self.weights = self.targets.keep(jnp.expand_dims(weights, range(1, data.ndim)))
 
     def messages(self) -> Array:
-        return self.weighted(self.sources.spread(self.data))
+        return self.rows if self.weights is None else self.rows * self.weights
 
 
-class PortableGraph(Portable[SegmentOptions]):
+class PortableGraph(Portable[GraphOptions]):
     def forward(
         self,
-        options: SegmentOptions,
+        options: GraphOptions,
         data: Array,
         sources: Array,
         targets: Array,
         weights: Array | None,
         fill: Array | None,
     ) -> Results:
-        graph = _Graph(options.num_segments, data, sources, targets, weights)
-        results = options.reducer.forward(graph.targets, graph.messages())
-        return filled(options.reducer, results, fill, promoted_dtype(data, weights)), results
+        graph = _Graph(options, data, sources, targets, weights)
+        if isinstance(options.reducer, Sum):  # a message may overflow where their sum does not
+            results = options.reducer.forward(graph.targets, graph.rows, graph.weights)
+        else:
+            results = options.reducer.forward(graph.targets, graph.messages())
+        return filled(options.reducer, results, fill, options.dtypes.promoted), results
 
     def backward(
         self,
-        options: SegmentOptions,
+        options: GraphOptions,
         grad: Array,
         residuals: Residuals,
         data: Array,
@@ -59,17 +72,31 @@ class PortableGraph(Portable[SegmentOptions]):
         weights: Array | None,
         fill: Array | None,
     ) -> Gradients:
-        graph = _Graph(options.num_segments, data, sources, targets, weights)
+        graph = _Graph(options, data, sources, targets, weights)
         reducer, messages = options.reducer, graph.messages()
         # Each pass finds the extremes for itself, so that no flag is stored for each message.
         own = unshared(residuals) if reducer.is_extreme else residuals
         dmessages = reducer.backward(graph.targets, messages, upcast(grad), own)
-        ddata, dweights = graph.sources.sum(graph.weighted(dmessages)), None
+        ddata, dweights = guarded_dot(graph.sources.sum, dmessages, graph.weights), None
         if weights is not None:
             own = unshared(own) if reducer.is_extreme else own
             dmessages = reducer.backward(graph.targets, messages, upcast(grad), own)
             # A row that falls short of an extreme may be infinite, and 0 * inf is NaN.
             contributes = reducer.contributes(graph.targets, messages, own)
-            rows = jnp.where(contributes, graph.sources.spread(graph.data), 0)
-            dweights = (dmessages * rows).sum(range(1, rows.ndim)).reshape(weights.shape)
+            rows = jnp.where(contributes, graph.rows, 0)
+            dweights = guarded_dot(lambda x: x.sum(range(1, x.ndim)), dmessages, rows)
+            dweights = dweights.reshape(weights.shape)
         return ddata, None, None, dweights, fill_gradient(residuals, fill, grad)
+
+    def tangent(
+        self, options: GraphOptions, tangents: Sequence[Any], *operands: Any
+    ) -> Array | None:
+        if not isinstance(reducer := options.reducer, Sum):
+            return None
+        (data, sources, targets, weights, _), (ddata, _, _, dweights, _) = operands, tangents
+        pairs = [(ddata, weights)] * (ddata is not None) + [(data, dweights)] * (
+            dweights is not None
+        )
+        graphs = (_Graph(options, x, sources, targets, w) for x, w in pairs)
+        terms = (reducer.forward(g.targets, g.rows, g.weights)["value"] for g in graphs)
+        return functools.reduce(jnp.add, terms)

@@ -49,7 +49,8 @@ class LinearRecurrence(Op[RecurrenceOptions]):
     ) -> tuple[Array, ...]:
         """Returns the gradients of `a` and `b`, then that of `initial` if it is given."""
         request = self._request(self.arguments(bp=True), a, b, axis, reverse, initial)
-        return tuple(jax.tree.leaves(self.run_bp(request, grad, implementation)))
+        gradients = jax.tree.leaves(self.run_bp(request, grad, implementation))
+        return request.options.dtypes.of_gradients(gradients)
 
     def _request(
         self,
@@ -61,8 +62,10 @@ class LinearRecurrence(Op[RecurrenceOptions]):
         initial: ArrayLike | None,
     ) -> Request[RecurrenceOptions]:
         optional = {} if initial is None else {"initial": initial}
-        gates, inputs, *start = check.floats_together(a=a, b=b, **optional)
-        options = RecurrenceOptions(check.axis(axis, inputs.ndim), check.flag("reverse", reverse))
+        (gates, inputs, *start), dtypes = check.floats_together(a=a, b=b, **optional)
+        options = RecurrenceOptions(
+            check.axis(axis, inputs.ndim), check.flag("reverse", reverse), dtypes
+        )
         check.require_broadcast("a", gates, inputs.shape, "b")
         if start:
             step_shape = View(inputs.shape, (options.axis,)).other_sizes

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients
-from jaxops._core.dtypes import compute_dtype, promoted_dtype
+from jaxops._core.dtypes import compute_dtype
 from jaxops._numerics.extended import Number, NumberType
+from jaxops._numerics.floats import guarded_sum
 from jaxops._numerics.scan_axis import ScanAxis
 from jaxops._numerics.views import View
 from jaxops._ops.recurrence.contract import RecurrenceOptions
@@ -22,8 +23,9 @@ class Operands:
     def __init__(
         self, options: RecurrenceOptions, a: Array, b: Array, initial: Array | None
     ) -> None:
-        self.scan_axis, self.view = ScanAxis(*options), View(b.shape, (options.axis,))
-        self.dtype = compute_dtype(promoted_dtype(a, b, initial))
+        self.scan_axis = ScanAxis(options.axis, options.reverse)
+        self.view = View(b.shape, (options.axis,))
+        self.dtype = compute_dtype(options.dtypes.promoted)
         self.a, self.b, self.initial = self.full(a), self.full(b), self.step(initial)
         self.a_shape, self.initial_shape = a.shape, None if initial is None else initial.shape
 
@@ -53,4 +55,5 @@ class Operands:
 def _summed_to(x: Array, shape: tuple[int, ...]) -> Array:
     """The transpose of broadcasting from `shape`."""
     padded = (1,) * (x.ndim - len(shape)) + shape
-    return x.sum([axis for axis, size in enumerate(padded) if size == 1]).reshape(shape)
+    axes = [axis for axis, size in enumerate(padded) if size != x.shape[axis]]
+    return (guarded_sum(lambda x: x.sum(axes), x) if axes else x).reshape(shape)

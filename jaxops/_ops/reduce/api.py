@@ -32,10 +32,8 @@ class _ReductionOp(Op[ReductionOptions]):
         **counts: Any,
     ) -> Request[ReductionOptions]:
         data = check.data("x", x, self.reducer.keeps_integers)
-        mask = None if where is None else check.array("where", where)
+        mask = None if where is None else check.mask("where", where)
         if mask is not None:
-            if mask.dtype != bool:
-                raise TypeError(f"{check.op}: where must hold booleans, got {mask.dtype}")
             check.require_broadcast("where", mask, data.shape, "x")
         reducer = dataclasses.replace(self.reducer, **check.counts(counts))
         axes = check.axes(axis, data.ndim)
@@ -58,8 +56,8 @@ class Reduction(_ReductionOp):
         x: The data.
         axis: The axes to reduce. None is all of them, and an empty sequence is none.
         keepdims: Keep the reduced axes, with size 1.
-        where: A boolean mask that broadcasts to `x`. What it leaves out, even NaN, has no effect,
-            is not counted, and gets zero gradient.
+        where: A mask of booleans or integers that broadcasts to `x`. Where it is zero, even a NaN
+            has no effect, is not counted, and gets zero gradient.
         """
         return self.run(self._request(self.arguments(), x, axis, keepdims, where), implementation)
 
@@ -94,8 +92,8 @@ class Dispersion(_ReductionOp):
         axis: The axes to reduce. None is all of them, and an empty sequence is none.
         keepdims: Keep the reduced axes, with size 1.
         ddof: The divisor is `n - ddof`. A slice of no more than `ddof` elements gives NaN.
-        where: A boolean mask that broadcasts to `x`. What it leaves out, even NaN, has no effect,
-            is not counted, and gets zero gradient.
+        where: A mask of booleans or integers that broadcasts to `x`. Where it is zero, even a NaN
+            has no effect, is not counted, and gets zero gradient.
         """
         request = self._request(self.arguments(), x, axis, keepdims, where, ddof=ddof)
         return self.run(request, implementation)
@@ -198,7 +196,8 @@ reduce_norm2 = Reduction(
     reducers.Norm2(),
     """`sqrt(sum(x**2))` over `axis`, even where the squares overflow or underflow.
 
-    A zero norm has zero gradient.
+    A zero norm has zero gradient, so the Hessian of its square is zero there too. For the square,
+    use `reduce_sqnorm`.
 
     Example:
         >>> jaxops.reduce_norm2(jnp.array([210, -280], jnp.float16))

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxops._core.target import current_target
 from jaxops._numerics.extended import number_type
-from jaxops._numerics.floats import gap_below, guarded_sum, to_accumulator
+from jaxops._numerics.floats import gap_below, guarded_sum
 from jaxops._numerics.scan_axis import ScanAxis
 
 
@@ -36,7 +36,10 @@ class Sum(Monoid):
         return guarded_sum(scan_axis.sums, x)
 
     def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
-        return scan_axis.backwards().sums(to_accumulator(grad))
+        return self.forward(scan_axis.backwards(), grad)
+
+    def tangent(self, scan_axis: ScanAxis, x: Array, moved: Array) -> Array:
+        return self.forward(scan_axis, moved)
 
 
 class Product(Monoid):
@@ -78,9 +81,15 @@ class LogSumExp(Monoid):
         else:  # XLA merges this with the forward pass
             peaks, rest = _peaks_and_rest(scan_axis, x)
             totals = 1 + rest
-        levels, spread = _shifted_sums(scan_axis.backwards(), -peaks, grad / totals)
-        # Peaks only rise, so `levels` is `-peaks` again, and is at hand where `spread` is.
-        return jnp.exp(gap_below(x, -levels)) * spread
+
+        def pull(shares: Array) -> Array:
+            levels, spread = _shifted_sums(scan_axis.backwards(), -peaks, shares)
+            # Peaks only rise, so `levels` is `-peaks` again, and is at hand where `spread` is.
+            return jnp.exp(gap_below(x, -levels)).astype(spread.dtype) * spread
+
+        if current_target().is_gpu:  # float64 would move more bytes than plain JAX's scan does
+            return pull(grad / totals)
+        return guarded_sum(pull, grad / totals)
 
 
 def _peaks_and_rest(scan_axis: ScanAxis, x: Array) -> tuple[Array, Array]:
@@ -108,7 +117,7 @@ def _shifted_sums(scan_axis: ScanAxis, levels: Array, values: Array) -> tuple[Ar
 
     def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         share = jnp.exp(jnp.where(a[0] == b[0], 0, -jnp.abs(a[0] - b[0])))
-        b_leads = b[0] > a[0]
+        share, b_leads = share.astype(values.dtype), b[0] > a[0]
         total = a[1] * jnp.where(b_leads, share, 1) + b[1] * jnp.where(b_leads, 1, share)
         return jnp.maximum(a[0], b[0]), total
 

@@ -1,5 +1,6 @@
 """The segment ops' operands are the data and int32 ids, then for reductions a fill or None."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,9 @@ class SegmentContract(Contract[SegmentOptions]):
 
     def is_linear(self, options: SegmentOptions) -> bool:
         return options.reducer.is_linear
+
+    def linear_operands(self, options: SegmentOptions) -> Sequence[Collection[int]]:
+        return [{0}] if options.reducer.is_linear else [{2}]
 
 
 class ArgExtremeContract(SegmentContract):

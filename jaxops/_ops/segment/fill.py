@@ -7,8 +7,8 @@ from jax.core import Tracer
 
 from jaxops._core.arguments import Arguments, ArrayLike, Operand, cast
 from jaxops._core.backends import Residuals
-from jaxops._core.dtypes import is_float
-from jaxops._numerics.floats import upcast
+from jaxops._core.dtypes import compute_dtype, is_float
+from jaxops._numerics.floats import guarded_sum, upcast
 from jaxops._numerics.reducers import Reducer
 
 
@@ -27,7 +27,7 @@ def checked_fill(check: Arguments, value: ArrayLike | None, dtype: np.dtype) -> 
                 f"{check.op}: fill_value must be an integer that fits the data's {dtype}, "
                 f"got {value}"
             )
-    return cast(fill, dtype)
+    return cast(fill, compute_dtype(dtype))
 
 
 def _is_empty(results: Residuals) -> Array:
@@ -40,9 +40,13 @@ def filled(reducer: Reducer, results: Residuals, fill: Array | None, dtype: np.d
     if not reducer.is_extreme:
         return value
     return jnp.where(
-        _is_empty(results), reducer.default_fill(dtype) if fill is None else fill, value
+        _is_empty(results),
+        reducer.default_fill(dtype) if fill is None else fill.astype(dtype),
+        value,
     )
 
 
 def fill_gradient(residuals: Residuals, fill: Array | None, grad: Array) -> Array | None:
-    return None if fill is None else jnp.where(_is_empty(residuals), upcast(grad), 0).sum()
+    if fill is None:
+        return None
+    return guarded_sum(jnp.sum, jnp.where(_is_empty(residuals), upcast(grad), 0))

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import gap_below, unshared, upcast
+from jaxops._numerics.floats import computed_once, gap_below, guarded_sum, unshared, upcast
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import LogSumExp
 from jaxops._ops.segment.contract import SegmentOptions, SoftmaxOptions
@@ -26,11 +26,16 @@ def _grouped(num_segments: int, ids: Array, *arrays: Array) -> tuple[Any, ...]:
     return segments, *(upcast(x).reshape(ids.size, *row_shape) for x in arrays)
 
 
+def _rows(options: SegmentOptions, data: Array, ids: Array) -> tuple[Any, ...]:
+    data = computed_once(data) if options.reducer.is_extreme else data
+    return _grouped(options.num_segments, ids, data)
+
+
 class PortableSegmentReduction(Portable[SegmentOptions]):
     def forward(
         self, options: SegmentOptions, data: Array, ids: Array, fill: Array | None
     ) -> Results:
-        results = options.reducer.forward(*_grouped(options.num_segments, ids, data))
+        results = options.reducer.forward(*_rows(options, data, ids))
         return filled(options.reducer, results, fill, data.dtype), results
 
     def backward(
@@ -42,7 +47,7 @@ class PortableSegmentReduction(Portable[SegmentOptions]):
         ids: Array,
         fill: Array | None,
     ) -> Gradients:
-        segments, rows = _grouped(options.num_segments, ids, data)
+        segments, rows = _rows(options, data, ids)
         drows = options.reducer.backward(segments, segments.keep(rows), upcast(grad), residuals)
         return segments.keep(drows).reshape(data.shape), None, fill_gradient(residuals, fill, grad)
 
@@ -56,7 +61,7 @@ class PortableSegmentReduction(Portable[SegmentOptions]):
 
 class PortableArgExtreme(Portable[SegmentOptions]):
     def forward(self, options: SegmentOptions, data: Array, ids: Array, fill: None) -> Results:
-        segments, rows = _grouped(options.num_segments, ids, data)
+        segments, rows = _rows(options, data, ids)
         extreme = options.reducer.forward(segments, rows)["value"]
         is_extreme = (rows == segments.spread(extreme)) | jnp.isnan(rows)
         numbers = lax.broadcasted_iota(np.int32, rows.shape, 0)
@@ -82,14 +87,53 @@ class PortableSoftmax(Portable[SoftmaxOptions]):
         segments, rows, grad, value = _grouped(
             options.num_segments, ids, data, grad, residuals["value"]
         )
-        grad, peak = segments.keep(grad), segments.max(lax.stop_gradient(rows))
         if current_target().is_differentiated:
-            weights = _LOGSUMEXP.weights(segments, segments.keep(rows), peak)
+            weights = _weights(segments, rows)
         else:
             weights = jnp.exp(value) if options.log else value
-        if options.log:
-            drows = grad - weights * segments.spread_sum(grad)
-            drows = jnp.where(segments.spread(peak) == -jnp.inf, 0, drows)
-        else:
-            drows = weights * (grad - segments.spread_sum(weights * grad))
+        grad = segments.keep(grad)
+        if not options.log:
+            drows = _weighted_deviations(segments, weights, grad, weights)
+            return segments.keep(drows).reshape(data.shape), None
+
+        # Where a weight is near 1, its whole cancels exactly, and the rest keeps its digits.
+        is_near_one = (value > -0.5) & (not current_target().is_differentiated)
+        part = jnp.where(is_near_one, jnp.expm1(value), weights)
+
+        def pull(grad: Array) -> Array:
+            total = segments.spread_sum(grad)
+            return jnp.where(is_near_one, grad - total, grad) - part.astype(grad.dtype) * total
+
+        drows = jnp.where(_has_no_weight(segments, rows), 0, guarded_sum(pull, grad))
         return segments.keep(drows).reshape(data.shape), None
+
+    def tangent(
+        self, options: SoftmaxOptions, tangents: Sequence[Any], data: Array, ids: Array
+    ) -> Array:
+        segments, rows, moved = _grouped(options.num_segments, ids, data, tangents[0])
+        weights = _weights(segments, rows)
+        factors = jnp.ones_like(weights) if options.log else weights
+        moved = _weighted_deviations(segments, weights, segments.keep(moved), factors)
+        moved = jnp.where(_has_no_weight(segments, rows), 0, moved)
+        return segments.keep(moved).reshape(data.shape)
+
+
+def _weights(segments: Segments, rows: Array) -> Array:
+    """The softmax, with its derivatives."""
+    return _LOGSUMEXP.weights(segments, segments.keep(rows), segments.max(lax.stop_gradient(rows)))
+
+
+def _has_no_weight(segments: Segments, rows: Array) -> Array:
+    return segments.spread(segments.max(lax.stop_gradient(rows))) == -jnp.inf
+
+
+def _weighted_deviations(segments: Segments, weights: Array, x: Array, factors: Array) -> Array:
+    """`factors * (x - mean)`, for the mean of `x` by `weights`.
+
+    That cancels for a row with nearly all the weight, so the mean is an offset from that row's `x`.
+    """
+    dominates = weights > 0.75
+    others, half = jnp.where(dominates, 0, weights), x / 2  # so that no difference overflows
+    weighted, weight, pivot = segments.sums(others * half, others, jnp.where(dominates, half, 0))
+    pivot, offset = (y.astype(x.dtype) for y in (pivot, weighted - pivot * weight))
+    return (factors + factors) * (half - segments.spread(pivot) - segments.spread(offset))

@@ -46,6 +46,31 @@ class Edges {
   Scratch<int32_t> sources_, targets_;
 };
 
+// A vector of a row, and its edge's weight. Their product may overflow where a sum of them does
+// not.
+template <class M>
+struct Weighted {
+  JAXOPS_USING_MATH;
+  X values;
+  T weight;
+
+  Number term() const { return M::up(values) * D(weight); }
+  operator Data<X>() const { return {values * weight}; }
+};
+
+template <class M>
+struct WeightedSum : Sum<M> {
+  JAXOPS_USING_MATH;
+  void add(Number& sum, const Weighted<M>& message) const { sum = sum + message.term(); }
+};
+
+template <class M>
+struct WeightedMean : Mean<M> {
+  void add(typename Mean<M>::State& state, const Weighted<M>& message) const {
+    this->merge(state, {message.term(), 1});
+  }
+};
+
 // Each kept edge's row of the data, times its weight.
 template <class M>
 struct Messages {
@@ -62,11 +87,11 @@ struct Messages {
     return data +
            (data_examples[example] * sources.num_segments + sources.ids[edge]) * sources.width;
   }
-  X weight(int64_t edge) const { return weights ? weights[edge] : 1; }
+  T weight(int64_t edge) const { return weights ? weights[edge] : 1; }
 
   auto row(int64_t example, int64_t edge) const {
     return [row = source_row(example, edge), weight = weight(edge)](int64_t, int64_t offset) {
-      return Data<X>{X::load(row + offset) * weight};
+      return Weighted<M>{X::load(row + offset), weight};
     };
   }
   void prefetch_ids(int64_t edge) const {
@@ -101,8 +126,10 @@ struct MessageGradients {
     };
   }
   auto row(int64_t example, int64_t edge) const {
-    return [of = gradient(example, edge), weight = messages.weight(edge)](
-               int64_t v, int64_t offset) { return Data<X>{of(v, offset) * weight}; };
+    return
+        [of = gradient(example, edge), weight = messages.weight(edge)](int64_t v, int64_t offset) {
+          return Weighted<typename R::Math>{of(v, offset), weight};
+        };
   }
   void prefetch_ids(int64_t edge) const {
     prefetch_near(targets.ids + edge, 0);
@@ -122,7 +149,7 @@ struct MessageGradients {
 
 // Adds up the gradients that the edges send back to each row of the data.
 template <class M>
-struct DataGradientSum : Sum<M> {
+struct DataGradientSum : WeightedSum<M> {
   JAXOPS_USING_MATH;
   JAXOPS_NAMED(GroupResults, ddata);
   Nothing finish(const Number& sum, Nothing, GroupResults& results) const {
@@ -156,7 +183,7 @@ void with_message_gradients(const Call& call, const Edges& edges, Team& team, F 
 template <template <class> class ReducerFor>
 void data_gradient(const Call& call) {
   const Edges edges(call);
-  dispatch_on_width<ReducerFor>(
+  dispatch_on_width<DataGradientSum>(
       call, edges.data.dtype, edges.by_target.width, [&](auto math, Team& team) {
         using M = decltype(math);
         const BoundReducer<DataGradientSum<M>> sum(call, {kUsual, kSegments}, kNotStored,
@@ -167,34 +194,61 @@ void data_gradient(const Call& call) {
       });
 }
 
+// The sum of the products of each `factors(v)`, a pair of vectors, even if they overflow.
+template <class T, int N, class Factors>
+__attribute__((noinline)) T careful_dot(int64_t vectors, Factors factors) {
+  using M = Math<T, N, true>;
+  Extended<N> sum = 0.0;
+  for (int64_t v = 0; v < vectors; ++v) {
+    const auto [a, b] = factors(v);
+    sum = sum + M::up(a) * M::up(b);
+  }
+  Extended<1> total = 0.0;
+  for (int lane = 0; lane < N; ++lane) total = total + broadcast_lane<Extended<1>>(sum, lane);
+  return total.value()[0];
+}
+
+template <class T, int N, class Factors>
+JAXOPS_INLINE T dot(int64_t vectors, Factors factors) {
+  constexpr int64_t kRun = 32;  // this many terms are summed in the data's own type
+  double total = 0;
+  for (int64_t first = 0; first < vectors; first += kRun) {
+    Lanes<T, N> sum = 0;
+    for (int64_t v = first; v < std::min(vectors, first + kRun); ++v) {
+      const auto [a, b] = factors(v);
+      sum = sum + a * b;
+    }
+    T run = 0;
+    unroll<N>([&](auto lane) { run += sum[lane]; });
+    total += run;
+  }
+  return std::isfinite(total) ? total : careful_dot<T, N>(vectors, factors);
+}
+
 template <class R>
 JAXOPS_LOOP void dot_with_sources(const MessageGradients<R> dmessages, int64_t example,
                                   int64_t begin, int64_t end, typename R::T* dweights) {
   using X = typename R::X;
   constexpr int N = R::Math::N;
   const Columns<N> columns{dmessages.targets.width};
-  const int64_t overlap = columns.vectors() * N - columns.width;
+  const int64_t vectors = columns.vectors(), overlap = vectors * N - columns.width;
   const auto is_new = X::generate([](int lane) { return lane; }) >= overlap;
   for (int64_t edge = begin; edge < end; ++edge) {
     if (N > 1 && edge + kRowsAhead < end && dmessages.targets.ids[edge + kRowsAhead] >= 0) {
       dmessages.prefetch(example, edge + kRowsAhead);
       if constexpr (kElementArrays<R> == 0) dmessages.messages.prefetch(example, edge + kRowsAhead);
     }
-    X sum = 0;
-    if (dmessages.targets.ids[edge] >= 0) {
-      const auto gradient = dmessages.gradient(example, edge);
-      const auto* source = dmessages.messages.source_row(example, edge);
-      for (int64_t v = 0; v < columns.vectors(); ++v) {
-        const X share = gradient(v, columns.offset(v));
-        X term = share * X::load(source + columns.offset(v));
-        // An edge that falls short of the extreme may be infinite.
-        if constexpr (kElementArrays<R> > 0) term = zero_unless(share != 0, term);
-        sum = sum + (v + 1 < columns.vectors() ? term : zero_unless(is_new, term));
-      }
-    }
-    typename R::T total = 0;
-    unroll<N>([&](auto lane) { total += sum[lane]; });
-    dweights[edge] = total;
+    dweights[edge] = 0;
+    if (dmessages.targets.ids[edge] < 0) continue;
+    const auto gradient = dmessages.gradient(example, edge);
+    const auto* source = dmessages.messages.source_row(example, edge);
+    dweights[edge] = dot<typename R::T, N>(vectors, [=](int64_t v) {
+      X share = gradient(v, columns.offset(v)), row = X::load(source + columns.offset(v));
+      // An edge that falls short of the extreme may be infinite.
+      if constexpr (kElementArrays<R> > 0) row = zero_unless(share != 0, row);
+      if (v + 1 == vectors) share = zero_unless(is_new, share), row = zero_unless(is_new, row);
+      return std::pair(share, row);
+    });
   }
 }
 
@@ -222,10 +276,10 @@ void kernel(const Call& call) {
 }
 
 const Registration kKernels{
-    {"gather_segment_sum", kernel<Sum>},
+    {"gather_segment_sum", kernel<WeightedSum>},
     {"gather_segment_sum_bp", data_gradient<SumBp>},
     {"gather_segment_sum_weights_bp", weights_gradient<SumBp>},
-    {"gather_segment_mean", kernel<Mean>},
+    {"gather_segment_mean", kernel<WeightedMean>},
     {"gather_segment_mean_bp", data_gradient<MeanBp>},
     {"gather_segment_mean_weights_bp", weights_gradient<MeanBp>},
     {"gather_segment_max", kernel<Max>},

@@ -1,6 +1,6 @@
 // Runs a reducer over the middle axis of an (outer, length, inner) array.
 //
-// A layout boundaries the slices into blocks, and a block into vectors whose lanes are slices. Long
+// A layout cuts the slices into blocks, and a block into vectors whose lanes are slices. Long
 // slices are also cut into pieces, by shape alone, whose states are merged in order.
 #pragma once
 
@@ -293,6 +293,15 @@ void run_layout(Team& team, const R& reducer, const Layout& layout, int64_t leng
   }
 }
 
+template <class R>
+void run_slices(Team& team, const BoundReducer<R>& bound, const View& view) {
+  if (view.inner >= kLanes) {
+    run_layout(team, bound.reducer, ColumnLayout<R>(bound, view), view.length);
+  } else {
+    run_layout(team, bound.reducer, RowLayout<R>(bound, view), view.length);
+  }
+}
+
 template <template <class> class ReducerFor>
 void reduce_slices(const Call& call, Variant variant) {
   const Buffer& x = call.operand("x");
@@ -300,11 +309,7 @@ void reduce_slices(const Call& call, Variant variant) {
   dispatch<ReducerFor>(call, x.dtype, [&](auto math, Team& team) {
     using R = ReducerFor<decltype(math)>;
     const BoundReducer<R> bound(call, {variant, kSlices}, view.elements(), view.slices());
-    if (view.inner >= kLanes) {
-      run_layout(team, bound.reducer, ColumnLayout<R>(bound, view), view.length);
-    } else {
-      run_layout(team, bound.reducer, RowLayout<R>(bound, view), view.length);
-    }
+    run_slices(team, bound, view);
   });
 }
 

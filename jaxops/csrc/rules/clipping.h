@@ -28,7 +28,7 @@ struct ClipFactors {
     inverse_norm = inverse_or_zero(norm);
     is_clipped = (measure > bound) | ((bound == 0) & (M::down(norm * inverse_norm) != 0));
     // bound / norm may underflow where its product with an element does not, so split it.
-    const Number ratio = M::up(bound) * divisor * inverse_norm;
+    ratio = M::up(bound) * divisor * inverse_norm;
     constexpr T kSmallest = std::numeric_limits<T>::min();
     const X whole = M::down(ratio);
     const auto is_split = is_clipped & (whole < kSmallest);
@@ -39,7 +39,7 @@ struct ClipFactors {
   }
 
   double divisor;
-  Number inverse_norm;
+  Number inverse_norm, ratio;
   typename X::Mask is_clipped;
   X fault;  // NaN or 0
   X first, second;
@@ -78,9 +78,10 @@ struct ClipByNormBp : Reducer<M> {
     auto fields() { return std::tie(squares, dot); }
   };
   struct Coefficients {
+    Number projection, ratio;
     Count is_clipped;
-    X inverse_scale, along, first, second;
-    auto fields() { return std::tie(is_clipped, inverse_scale, along, first, second); }
+    X fault;
+    auto fields() { return std::tie(projection, ratio, is_clipped, fault); }
   };
   State start() const { return {0.0, 0.0}; }
   void add(State& state, const Elements& element) const {
@@ -95,13 +96,12 @@ struct ClipByNormBp : Reducer<M> {
     const Number along = state.dot * factors.inverse_norm;
     results.dbound =
         zero_unless(factors.is_clipped, M::down(along * factors.divisor)) + factors.fault;
-    const X scale = scale_of(M::down(state.squares * factors.inverse_norm));
-    const X scaled_along = M::down(along * factors.inverse_norm * M::up(scale));
-    return {factors.is_clipped, 1 / scale, scaled_along, factors.first, factors.second};
+    return {along * factors.inverse_norm, factors.ratio, factors.is_clipped, factors.fault};
   }
+  // In the data's own type, the difference could overflow, or cancel where one element dominates.
   X map(const Coefficients& c, const Elements& element) const {
-    const X projection = zero_unless(c.is_clipped, element.x * c.inverse_scale * c.along);
-    return (element.grad - projection) * c.first * c.second;
+    const Number across = M::up(element.grad) - M::up(element.x) * c.projection;
+    return select(c.is_clipped, M::down(across * c.ratio), element.grad) + c.fault;
   }
 };
 

@@ -26,16 +26,18 @@ struct ShiftedSum {
 
   static ShiftedSum empty() { return {kLowest, -1}; }
 
+  // A rising peak scales the sum at every step, so a rounded decay's error would compound.
   struct Step {
-    X decay, weight;  // of the sum so far, and of the new element
+    Fraction<T, M::N> decay;  // of the sum so far
+    X weight;                 // of the new element
   };
   Step add(const X& x) {
-    const X share = flushed_exp(negative_abs(gap_below(x, peak)));
+    const auto share = exp_as_fraction(negative_abs(gap_below(x, peak)));
     const auto leads = x > peak;
-    const X decay = select(leads, share, X(1));
-    rest = rest * convert<double>(decay) + convert<double>(share);
+    const auto decay = share.or_one_unless(leads);
+    rest = rest * decay.in_doubles() + convert<double>(share.rounded());
     peak = max(x, peak);
-    return {decay, select(leads, 1, share)};
+    return {decay, select(leads, 1, share.rounded())};
   }
   // Finds the peak of a run first, so that each element costs little more than its exp.
   template <class Load>
@@ -49,13 +51,13 @@ struct ShiftedSum {
       ties = ties - ~is_below;
     }
     const X old_peak = zero_unless(top > peak, X(1));  // it joins the rest, and a tie leaves it
-    const X decay = flushed_exp(gap_below(peak, top));
-    rest = (rest + convert<double>(old_peak)) * convert<double>(decay) +
+    const D decay = exp_as_fraction(gap_below(peak, top)).in_doubles();
+    rest = (rest + convert<double>(old_peak)) * decay +
            convert<double>(M::template counted<T>(ties) - old_peak + below);
     peak = top;
   }
   void merge(const ShiftedSum& other) {
-    const D share = convert<double>(flushed_exp(negative_abs(gap_below(other.peak, peak))));
+    const D share = exp_as_fraction(negative_abs(gap_below(other.peak, peak))).in_doubles();
     const auto leads = convert<double>(other.peak) > convert<double>(peak);
     rest = select(leads, other.rest, rest) + (select(leads, rest, other.rest) + 1) * share;
     peak = max(other.peak, peak);
@@ -184,19 +186,37 @@ struct Softmax : std::conditional_t<M::kCareful, ShiftedSoftmax<M>, UnshiftedSof
 template <class X>
 JAXOPS_NAMED(ValueAndGrad, value, grad);
 
+// p * (grad - mean), where the mean of `grad` is weighted by p. For a row that has nearly all the
+// weight, that difference cancels, so the mean is found as an offset from that row's `grad`.
 template <class M>
-struct SoftmaxBp : Sum<M> {
+struct SoftmaxBp : Reducer<M> {
   JAXOPS_USING_MATH;
   using Elements = ValueAndGrad<X>;
-  using GroupResults = Nothing;
-  static constexpr int kHazards = kNoHazards;
-  using Coefficients = X;
-  void add(Number& sum, const Elements& element) const {
-    sum = sum + M::up(element.value * element.grad);
+  struct State {
+    D weighted_grads, weights;  // of the other rows
+    X pivot;
+  };
+  struct Coefficients {
+    X half_pivot, half_offset;  // halved, so that no difference overflows
+    auto fields() { return std::tie(half_pivot, half_offset); }
+  };
+  State start() const { return {0, 0, 0}; }
+  void add(State& state, const Elements& element) const {
+    const auto dominates = element.value > T(0.75);
+    const X weight = zero_unless(~dominates, element.value);
+    merge(state, {convert<double>(weight * element.grad), convert<double>(weight),
+                  zero_unless(dominates, element.grad)});
   }
-  Coefficients finish(const Number& sum, Nothing, Nothing) const { return M::down(sum); }
-  X map(const Coefficients& mean_grad, const Elements& element) const {
-    return element.value * (element.grad - mean_grad);
+  void merge(State& state, const State& other) const {
+    state = {state.weighted_grads + other.weighted_grads, state.weights + other.weights,
+             state.pivot + other.pivot};
+  }
+  Coefficients finish(const State& state, Nothing, Nothing) const {
+    const D offset = state.weighted_grads - convert<double>(state.pivot) * state.weights;
+    return {state.pivot * T(0.5), convert<T>(offset * 0.5)};
+  }
+  X map(const Coefficients& c, const Elements& element) const {
+    return (element.value + element.value) * (element.grad * T(0.5) - c.half_pivot - c.half_offset);
   }
 };
 
@@ -218,32 +238,30 @@ struct LogSoftmax : LogSumExp<M> {
   }
 };
 
+// grad - p * sum(grad). Where p is near 1, its whole cancels exactly, and its part remains.
 template <class M>
 struct LogSoftmaxBp : Reducer<M> {
   JAXOPS_USING_MATH;
   using Elements = ValueAndGrad<X>;
+  static constexpr int kHazards = Sum<M>::kHazards;
   struct State {
-    D grads;
+    Number grads;
     Count has_weight;  // a mask: not all of the group is -inf
-  };
-  struct Coefficients {
-    X grads;
-    Count has_weight;
     auto fields() { return std::tie(grads, has_weight); }
   };
-  State start() const { return {0, 0}; }
+  using Coefficients = State;
+  State start() const { return {0.0, 0}; }
   void add(State& state, const Elements& element) const {
-    merge(state, {convert<double>(element.grad), element.value != -kInfinity<T>});
+    merge(state, {M::up(element.grad), element.value != -kInfinity<T>});
   }
   void merge(State& state, const State& other) const {
     state = {state.grads + other.grads, state.has_weight | other.has_weight};
   }
-  Coefficients finish(const State& state, Nothing, Nothing) const {
-    return {convert<T>(state.grads), state.has_weight};
-  }
-  X map(const Coefficients& coefficients, const Elements& element) const {
-    return zero_unless(coefficients.has_weight,
-                       element.grad - flushed_exp(element.value) * coefficients.grads);
+  Coefficients finish(const State& state, Nothing, Nothing) const { return state; }
+  X map(const Coefficients& c, const Elements& element) const {
+    const auto p = exp_as_fraction(element.value);
+    const Number dx = M::up(element.grad) - c.grads * M::up(p.whole) - c.grads * M::up(p.part);
+    return zero_unless(c.has_weight, M::down(dx));
   }
 };
 

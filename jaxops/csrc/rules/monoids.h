@@ -26,6 +26,8 @@ struct Monoid {
   using Number = typename M::Number;
   static Number seed(const typename M::X&) { return 0.0; }
   static Number amplify(const Number& gain, const Number& carry) { return M::product(gain, carry); }
+  static constexpr std::string_view kFactors = "";  // these two as in a reducer
+  static constexpr bool kZeroErasesNan = false;
 };
 
 template <class M>
@@ -49,6 +51,7 @@ template <class M>
 struct RunningProduct : Monoid<M> {
   JAXOPS_USING_MATH;
   static constexpr int kHazards = kRangeHazards;
+  static constexpr std::string_view kFactors = "x";
   static constexpr T kIdentity = 1;
   using State = Number;
   using Summary = RunningProduct;
@@ -89,13 +92,14 @@ struct WholeProduct : RunningProduct<M> {
 template <class M>
 struct RunningLogSumExp : Monoid<M> {
   JAXOPS_USING_MATH;
-  static constexpr int kHazards = kNoHazards;
+  static constexpr int kHazards = M::kIsDouble ? FE_OVERFLOW : kNoHazards;  // in sums of `grad`
   static constexpr T kIdentity = -kInfinity<T>;
   static constexpr bool kCarryNeedsResiduals = true;
   using State = ShiftedSum<M>;
   using Summary = RunningLogSumExp;
   struct Residual {
-    X decay, weight, total;
+    Fraction<T, M::N> decay;
+    X weight, total;
   };
   static State start(const X&) { return State::empty(); }
   template <class Step>
@@ -107,14 +111,14 @@ struct RunningLogSumExp : Monoid<M> {
   static void join(State& sum, const State& chunk) { sum.merge(chunk); }
   template <class Step>
   static Number gain(const Residual& residual, const Step&) {
-    return M::up(residual.decay);
+    return residual.decay.in_doubles();
   }
   static void retreat(Number& carry, const Residual& residual, const DataAndGrad<X>& step,
                       DataGradient<X>& gradients) {
     const Number after =
         carry + M::up(zero_unless(residual.total != 0, step.grad / residual.total));
-    gradients.dx = residual.weight * M::down(after);
-    carry = M::up(residual.decay) * after;
+    gradients.dx = M::down(M::up(residual.weight) * after);
+    carry = gain(residual, step) * after;
   }
 };
 
@@ -126,8 +130,9 @@ struct Recurrence : Monoid<M> {
   JAXOPS_NAMED(BackwardInputs, a, b, grad);
   JAXOPS_NAMED(Gradients, da, db);
   static constexpr std::string_view kSequenceInput = "initial";
-  // What decays below the range of doubles is lost to float32 data in any case.
-  static constexpr int kHazards = M::kIsDouble ? kRangeHazards : kOverflowHazards;
+  static constexpr int kHazards = kRangeHazards;
+  static constexpr std::string_view kFactors = "a";
+  static constexpr bool kZeroErasesNan = true;
   using State = Number;
   using Residual = Number;  // the state before this step
   static State start(const X& initial) { return M::up(initial); }

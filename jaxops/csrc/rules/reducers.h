@@ -75,6 +75,7 @@ template <class M>
 struct Product : Reducer<M> {
   JAXOPS_USING_MATH;
   static constexpr int kHazards = kRangeHazards;
+  static constexpr std::string_view kFactors = "x";
   using GroupResults = Value<X>;
   using State = Number;
   State start() const { return 1.0; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/call.h"
+#include "runtime/underflow.h"
 #include "simd/numbers.h"
 
 namespace jaxops {
@@ -9,11 +10,13 @@ namespace jaxops {
 template <class T, int N, template <class> class RuleFor, class F>
 void run_carefully_if_needed(const Call& call, F& kernel) {
   using Quick = Math<T, N, false>;
-  constexpr int kHazards = RuleFor<Quick>::kHazards;
-  Team team(call.pool, kHazards);
+  using Rule = RuleFor<Quick>;
+  constexpr bool kMayUnderflow = !Quick::kIsDouble && !Rule::kFactors.empty();
+  Team team(call.pool, kMayUnderflow ? Rule::kHazards & ~FE_UNDERFLOW : Rule::kHazards);
   kernel(Quick(), team);
-  if constexpr (kHazards != kNoHazards) {
-    if (team.met_hazard()) {
+  if constexpr (Rule::kHazards != kNoHazards) {
+    if (team.met_hazard() || (kMayUnderflow && team.met_underflow() &&
+                              underflow_can_show(call, Rule::kFactors, Rule::kZeroErasesNan))) {
       Team careful(call.pool, kNoHazards);
       kernel(Math<T, N, true>(), careful);
     }

@@ -14,7 +14,7 @@
 namespace jaxops {
 namespace {
 
-// Gives a thread clear status flags and XLA's treatment of subnormals, then restores its own.
+// Gives a thread clear status flags and flushes subnormals to zero, then restores its own.
 class FloatEnvironment {
  public:
 #ifdef __x86_64__
@@ -66,6 +66,7 @@ struct Job {
     try {
       task(i);
       if (FloatEnvironment::raised(hazards)) abandoned = true;
+      if (FloatEnvironment::raised(FE_UNDERFLOW)) underflowed = true;
     } catch (...) {
       const std::lock_guard lock(mutex);
       failure = std::current_exception();
@@ -84,7 +85,7 @@ struct Job {
   const int hazards;
   const std::function<void(int64_t)>& task;
   std::atomic<int64_t> next{0}, finished{0};
-  std::atomic<bool> abandoned{false};
+  std::atomic<bool> abandoned{false}, underflowed{false};
   std::exception_ptr failure;
   std::mutex mutex;
   std::condition_variable all_finished;
@@ -107,6 +108,7 @@ void Team::run(int64_t count, const std::function<void(int64_t)>& task) {
   job->wait();
   if (job->failure) std::rethrow_exception(job->failure);
   met_hazard_ = job->abandoned;
+  met_underflow_ |= job->underflowed;
 }
 
 void Team::run_ranges(int64_t count, int64_t cost,

@@ -29,7 +29,7 @@ class Team {
  public:
   Team(const Pool& pool, int hazards) : pool_(pool), hazards_(hazards) {}
 
-  // Calls `task(i)` for each i below `count`, with subnormals flushed to zero as XLA has them.
+  // Calls `task(i)` for each i below `count`, with subnormals flushed to zero.
   // Once a task has raised a hazard, all later ones are skipped. Rethrows what a task throws.
   void run(int64_t count, const std::function<void(int64_t)>& task);
 
@@ -37,12 +37,13 @@ class Team {
   void run_ranges(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& task);
 
   bool met_hazard() const { return met_hazard_; }
+  bool met_underflow() const { return met_underflow_; }
   int64_t threads() const { return pool_.threads; }
 
  private:
   const Pool& pool_;
   const int hazards_;
-  bool met_hazard_ = false;
+  bool met_hazard_ = false, met_underflow_ = false;
 };
 
 // Uninitialised working memory, aligned to a cache line.

@@ -74,12 +74,12 @@ class Bundle {
     for (int i = 0; i < panel.n_inputs; ++i) panel.inputs[i] = tile(i);
     for (int i = 0; i < panel.n_outputs; ++i) panel.outputs[i] = tile(panel.n_inputs + i);
     for (int i = 0; i < n_inputs; ++i) {
-      const T* source = arrays_.inputs[i] + lowest(begin, end);
-      copy<true>(source, tile(i), end - begin);
+      copy<true>(arrays_.inputs[i], lowest(begin, end), tile(i), end - begin);
       // If one tile holds these sequences whole, the next bundle's come right after them.
-      const int64_t next = (starts_[0] + width_ * (starts_[1] - starts_[0])) * sizeof(T);
-      panel.upcoming[i] =
-          steps_ > kPackedSteps ? 0 : address_of(source) + next - address_of(tile(i));
+      const int64_t next = lowest(begin, end) + starts_[0] + width_ * (starts_[1] - starts_[0]);
+      panel.upcoming[i] = steps_ > kPackedSteps ? 0
+                                                : address_of(arrays_.inputs[i]) + next * sizeof(T) -
+                                                      address_of(tile(i));
     }
     panel.policy = kNeverStream;
     // A tile is in the order of memory, so a reversed scan starts at its end.
@@ -92,7 +92,7 @@ class Bundle {
   // Puts the outputs of the panel that was last read where they belong.
   void write(int64_t begin, int64_t end) {
     for (int i = 0; is_packed_ && i < arrays_.n_outputs; ++i) {
-      copy<false>(arrays_.outputs[i] + lowest(begin, end), tile(arrays_.n_inputs + i), end - begin);
+      copy<false>(arrays_.outputs[i], lowest(begin, end), tile(arrays_.n_inputs + i), end - begin);
     }
   }
 
@@ -111,13 +111,13 @@ class Bundle {
   }
 
   template <bool kToTile, class Array>
-  JAXOPS_LOOP void copy(Array* array, T* tile, int64_t steps) const {
+  JAXOPS_LOOP void copy(Array* array, int64_t offset, T* tile, int64_t steps) const {
     using X = Lanes<T, kLanes>;
     const int64_t stride = std::abs(arrays_.stride);
     const uintptr_t policy = arrays_.policy;
     for (int first = 0; first < width_; first += kLanes) {
       Array* rows[kLanes];
-      unroll<kLanes>([&](auto i) { rows[i] = array + starts_[first + i]; });
+      unroll<kLanes>([&](auto i) { rows[i] = array + (starts_[first + i] + offset); });
       if (stride == 1 && steps >= kLanes) {
         int64_t done = 0;
         if constexpr (!kToTile) {

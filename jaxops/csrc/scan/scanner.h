@@ -42,19 +42,13 @@ struct ScanProblem {
       sequence_inputs = call.operand(R::kSequenceInput).template as<T>({view.slices()});
     }
     result = arrays.outputs[0];
-    if (options.exclusive && view.length > 1) {
-      if (kBackward) {
-        arrays.inputs[arrays.n_inputs - 1] += arrays.stride;
-      } else {
-        arrays.outputs[0] += arrays.stride;
-      }
-    }
+    if (options.exclusive && view.length > 1) offset_by_one_step();
   }
 
   int64_t steps(int64_t length) const { return length - options.exclusive; }
   // The first step of a sequence of `length` whose lowest element is at `lowest`.
   int64_t first_step(int64_t lowest, int64_t length) const {
-    return options.reverse ? lowest + (length - 1) * view.inner : lowest;
+    return options.reverse ? lowest + (steps(length) - 1) * view.inner : lowest;
   }
   int64_t first_step(int64_t sequence) const {
     return first_step(view.start_of(sequence), view.length);
@@ -65,8 +59,9 @@ struct ScanProblem {
 
   void fill_edge(int64_t first_step, int64_t length, int64_t width) const {
     if (!options.exclusive) return;
-    T* edge = result + first_step + (kBackward ? (length - 1) * arrays.stride : 0);
-    std::fill_n(edge, width, kBackward ? 0 : R::kIdentity);
+    const int64_t start = first_step + (options.reverse ? view.inner : 0);
+    const int64_t edge = start + (kBackward ? (length - 1) * arrays.stride : 0);
+    std::fill_n(result + edge, width, kBackward ? 0 : R::kIdentity);
   }
 
   const View view;
@@ -74,6 +69,17 @@ struct ScanProblem {
   Panel<T> arrays{};
   const T* sequence_inputs = nullptr;
   T* result;
+
+ private:
+  // No pointer may be moved before its array. So in reverse, it is the other arrays that move, and
+  // `first_step` is one step lower.
+  void offset_by_one_step() {
+    for (int i = 0; i < arrays.n_inputs; ++i) {
+      const bool is_further_on = kBackward && i + 1 == arrays.n_inputs;
+      if (is_further_on != options.reverse) arrays.inputs[i] += view.inner;
+    }
+    if (kBackward == options.reverse) arrays.outputs[0] += view.inner;
+  }
 };
 
 // One thread's means to scan whole sequences.

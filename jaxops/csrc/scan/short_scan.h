@@ -7,8 +7,8 @@ namespace jaxops {
 
 constexpr int kShortLength = 8;
 
-// Scans one vector of sequences through `read(pointer)` and `write(pointer, values)`, which are
-// given each step's place in an array, less that of the first step.
+// Scans one vector of sequences through `read(array, offset)` and `write(array, offset, values)`.
+// The offset is from the first step, and is negative in reverse.
 template <class R, bool kBackward, class Read, class Write>
 JAXOPS_INLINE void scan_few_steps(const ScanProblem<R, kBackward>& problem, int64_t steps,
                                   const typename R::X& sequence_input, Read read, Write write) {
@@ -18,9 +18,9 @@ JAXOPS_INLINE void scan_few_steps(const ScanProblem<R, kBackward>& problem, int6
   Step inputs[kShortLength];
   auto advance = [&, state = R::start(sequence_input)](int64_t t) mutable {
     inputs[t] =
-        generate_fields<Step>([&](int i) { return read(arrays.inputs[i] + t * arrays.stride); });
+        generate_fields<Step>([&](int i) { return read(arrays.inputs[i], t * arrays.stride); });
     const auto residual = R::advance(state, inputs[t]);
-    if constexpr (!kBackward) write(arrays.outputs[0] + t * arrays.stride, R::value(state));
+    if constexpr (!kBackward) write(arrays.outputs[0], t * arrays.stride, R::value(state));
     return residual;
   };
   if constexpr (kBackward) {
@@ -31,7 +31,7 @@ JAXOPS_INLINE void scan_few_steps(const ScanProblem<R, kBackward>& problem, int6
       typename R::Gradients gradients;
       R::retreat(carry, residuals[t], inputs[t], gradients);
       for_each_field(gradients, [&](int i, const X& values) {
-        write(arrays.outputs[i] + t * arrays.stride, values);
+        write(arrays.outputs[i], t * arrays.stride, values);
       });
     }
   } else {
@@ -55,9 +55,11 @@ JAXOPS_LOOP void scan_short_sequences(const ScanProblem<R, kBackward> problem, i
     scan_few_steps(
         problem, problem.steps(problem.view.length),
         X::generate([&](int lane) { return problem.sequence_input(sequence(lane)); }),
-        [&](const auto* row) { return X::generate([&](int lane) { return row[starts[lane]]; }); },
-        [&](auto* row, const X& values) {
-          unroll<kLanes>([&](auto lane) { row[starts[lane]] = values[lane]; });
+        [&](const auto* array, int64_t offset) {
+          return X::generate([&](int lane) { return array[starts[lane] + offset]; });
+        },
+        [&](auto* array, int64_t offset, const X& values) {
+          unroll<kLanes>([&](auto lane) { array[starts[lane] + offset] = values[lane]; });
         });
   }
 }
@@ -73,8 +75,9 @@ JAXOPS_LOOP void scan_short_run(const ScanProblem<R, kBackward>& problem, int64_
   for (int64_t v = 0; v < columns.vectors(); ++v) {
     const int64_t at = first + columns.offset(v);
     scan_few_steps(
-        problem, problem.steps(length), 0, [&](const auto* step) { return X::load(step + at); },
-        [&](auto* step, const X& values) { values.store(step + at); });
+        problem, problem.steps(length), 0,
+        [&](const auto* array, int64_t offset) { return X::load(array + (at + offset)); },
+        [&](auto* array, int64_t offset, const X& values) { values.store(array + (at + offset)); });
   }
 }
 

@@ -45,18 +45,25 @@ constexpr double kExpFit[] = {1,           0.999999707,  0.499991492,
 template <class T, int kPower>
 constexpr T kExpCoefficient = sizeof(T) == 4 ? kExpFit[kPower] : inverse_factorial(kPower);
 
-// exp(x) where the result is a normal number, or NaN. `biased` is x / ln 2 + kExpRounder.
+template <class T>
+constexpr int kExpTerms = sizeof(T) == 4 ? 6 : 14;
 template <class T>
 constexpr T kExpRounder = kRounder<T> + kExponentBias<T>;
+
+// x, less the nearest multiple of ln 2. `biased` is x / ln 2 + kExpRounder.
 template <class T, int N>
-JAXOPS_INLINE Lanes<T, N> exp_from(const Lanes<T, N>& x, const Lanes<T, N>& biased) {
+JAXOPS_INLINE Lanes<T, N> reduced_for_exp(const Lanes<T, N>& x, const Lanes<T, N>& biased) {
   constexpr T kLn2High = 0.693145751953125;  // few bits, so that its multiples are exact
   constexpr T kLn2Low = 1.42860682030941723212e-6;
   const Lanes<T, N> n = biased - kExpRounder<T>;
-  const Lanes<T, N> r =
-      kFusesProducts && sizeof(T) == 4 ? x - n * T(kLn2) : x - n * kLn2High - n * kLn2Low;
-  const Lanes<T, N> series =
-      polynomial<sizeof(T) == 4 ? 6 : 14>(r, [](auto i) { return kExpCoefficient<T, i>; });
+  return kFusesProducts && sizeof(T) == 4 ? x - n * T(kLn2) : x - n * kLn2High - n * kLn2Low;
+}
+
+// exp(x) where the result is a normal number, or NaN.
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> exp_from(const Lanes<T, N>& x, const Lanes<T, N>& biased) {
+  const Lanes<T, N> series = polynomial<kExpTerms<T>>(reduced_for_exp(x, biased),
+                                                      [](auto i) { return kExpCoefficient<T, i>; });
   return series * reinterpret<T>(bits_of(biased) << kMantissaBits<T>);
 }
 
@@ -66,6 +73,33 @@ JAXOPS_INLINE Lanes<T, N> flushed_exp(const Lanes<T, N>& x) {
   // Clamped there, the exponent's field is all zeros, and so is the result. NaN passes `max`.
   const Lanes<T, N> clamped = max(T(-kExponentBias<T> * kLn2), x);
   return exp_from(clamped, clamped * T(1 / kLn2) + kExpRounder<T>);
+}
+
+// A number from 0 to 1, as `whole + part`. Near 1, the whole is 1 and the part is negative, and
+// keeps the digits that the sum would round away. Elsewhere the whole is 0.
+template <class T, int N>
+struct Fraction {
+  Lanes<T, N> whole, part;
+
+  Lanes<T, N> rounded() const { return whole + part; }
+  Lanes<double, N> in_doubles() const { return convert<double>(whole) + convert<double>(part); }
+  // This where `mask` is set, and 1 elsewhere.
+  Fraction or_one_unless(const Lanes<Bits<T>, N>& mask) const {
+    return {select(mask, whole, Lanes<T, N>(1)), zero_unless(mask, part)};
+  }
+};
+
+// `flushed_exp(x)` for x <= 0 or NaN.
+template <class T, int N>
+JAXOPS_INLINE Fraction<T, N> exp_as_fraction(const Lanes<T, N>& x) {
+  using X = Lanes<T, N>;
+  const X clamped = max(T(-kExponentBias<T> * kLn2), x);
+  const X biased = clamped * T(1 / kLn2) + kExpRounder<T>, r = reduced_for_exp(clamped, biased);
+  const X tail =
+      r * polynomial<kExpTerms<T> - 1, 1>(r, [](auto i) { return kExpCoefficient<T, i>; });
+  const X power = reinterpret<T>(bits_of(biased) << kMantissaBits<T>);
+  const X whole = zero_unless(power == 1, power);
+  return {whole, tail * power + (power - whole)};
 }
 
 // exp(x) for -inf, NaN, and magnitudes below 64 (512 in doubles), where any number of results can

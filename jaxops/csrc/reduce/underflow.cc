@@ -1,0 +1,67 @@
+#include "runtime/underflow.h"
+
+#include <atomic>
+
+#include "reduce/slices.h"
+
+namespace jaxops {
+namespace {
+
+// An underflow is below 1e-307. Times exp(400), a float32 and two counts, it is still below 1e-45.
+constexpr float kHarmlessGrowth = 400;
+
+// An upper bound on the logarithm of any product of a slice's elements.
+struct Growth : Reducer<Math<float, kLanes, false>> {
+  using Math = jaxops::Math<float, kLanes, false>;
+  using T = float;
+  using X = Math::X;
+  using State = X;
+  State start() const { return 0; }
+  void add(State& growth, const Data<X>& element) const {
+    // As an integer, a float is its exponent plus its mantissa's fraction, which is at least that.
+    growth = growth + Math::counted<T>(bits_of(max(abs(element.x), 1)) - bits_of(X(1)));
+  }
+  void merge(State& growth, const State& other) const { growth = growth + other; }
+  Nothing finish(const State& growth, Nothing, Nothing) const {
+    if (any(growth > kHarmlessGrowth * (1 << kMantissaBits<T>))) *is_harmful = true;
+    return {};
+  }
+
+  std::atomic<bool>* is_harmful;
+};
+
+JAXOPS_LOOP bool has_nan(const float* values, int64_t count) {
+  if (count < kLanes) return std::any_of(values, values + count, [](float x) { return x != x; });
+  const Columns<kLanes> columns{count};
+  Lanes<uint32_t, kLanes> found = 0;
+  for (int64_t v = 0; v < columns.vectors(); ++v) {
+    prefetch_near(values + columns.offset(v), kPrefetchBytes);
+    found = found | is_nan(Lanes<float, kLanes>::load(values + columns.offset(v)));
+  }
+  return any(found);
+}
+
+}  // namespace
+
+bool underflow_can_show(const Call& call, std::string_view factors, bool zero_erases_nan) {
+  Team team(call.pool, kNoHazards);
+  std::atomic<bool> is_harmful{false};
+
+  Call growth_call{{call.operand(factors)}, {}, {}, call.pool};
+  growth_call.operands[0].name = "x";
+  const View view(growth_call.operands[0]);
+  BoundReducer<Growth> growth(growth_call, {kUsual, kSlices}, view.elements(), view.slices());
+  growth.reducer.is_harmful = &is_harmful;
+  run_slices(team, growth, view);
+
+  for (const Buffer& operand : call.operands) {
+    if (!zero_erases_nan || is_harmful) break;
+    const float* values = operand.as<float>({operand.leading(0)});
+    team.run_ranges(operand.leading(0), 1, [&](int64_t first, int64_t last) {
+      if (has_nan(values + first, last - first)) is_harmful = true;
+    });
+  }
+  return is_harmful;
+}
+
+}  // namespace jaxops

@@ -1,0 +1,86 @@
+"""NaN and infinities, on each side of every size at which a back end changes its method."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import assert_close, random_like, split
+from tests.records import BY_COLUMN, each
+
+inf, nan = np.inf, np.nan
+
+# (length, columns). Lengths lie around a vector, a run of exponentials, a chunked scan, interleaved
+# columns, a tile, a piece and a task; columns around a vector and a bundle.
+KERNEL_SHAPES = [
+    *((length + more, 1) for length in (7, 32, 63, 256, 2048, 16_384, 131_072) for more in (0, 1)),
+    *((length + more, 3) for length in (7, 63, 255, 2048) for more in (0, 1)),
+    *((length, columns) for length in (7, 33, 2049) for columns in (7, 8, 9)),
+    (129, 1031),
+    (129, 1032),
+]
+# Around a block of a scan on a CPU and a GPU, and where XLA reduces with other code.
+PORTABLE_SHAPES = [(4, 2), (5, 2), (9, 2), (1365, 3), (1366, 3)]
+_SLOPE_IS_CONSTANT = "sum$|mean|sqrt_n|dot|gather|arg"
+
+
+def expected_value(record, sample):
+    exact = sample.astype(np.float64)
+    with np.errstate(all="ignore"):
+        if "softmax" in record.name:  # +inf takes all the weight
+            exact = exact.replace(data=np.minimum(exact.arrays["data"], 1e300))
+            value = record.reference(**exact.arrays, **exact.options)
+            return np.where(value < -1e299, -inf, value)
+        value = record.reference(**exact.arrays, **exact.options)
+    if "clip" in record.name:
+        return np.where(np.isfinite(exact.arrays["x"]).all(0), value, nan)
+    return value
+
+
+def check(record, shape, implementation, transposed=False):
+    x = np.random.default_rng(0).uniform(0.999, 1.001, shape).astype("f")
+    clean = record.down_columns(x)
+    first, options = next(iter(clean.floats)), {"implementation": implementation}
+
+    def apply(arrays):
+        if not transposed:
+            return record.op(**arrays, **clean.options, **options)
+        rows = {name: array.T for name, array in arrays.items()}
+        return record.op(**rows, **{**clean.options, "axis": 1}, **options).T
+
+    @jax.jit
+    def run(floats, others):
+        output, pull = jax.vjp(lambda floats: apply({**floats, **others}), floats)
+        return output, pull(random_like(output))[0] if record.plain else {first: x}
+
+    clean_gradient = np.asarray(run(*split(clean))[1][first])
+    for row in {0, len(x) // 2, len(x) - 1}:
+        for special in (nan, inf, -inf):
+            print(shape, implementation, transposed, row, special)
+            spoiled = x.copy()
+            spoiled[row, -1] = special
+            sample = record.down_columns(spoiled)
+            output, gradients = run(*split(sample))
+            assert_close(output, expected_value(record, sample), 1e-4)
+            gradient = np.asarray(gradients[first])
+            assert_close(gradient[:, :-1], clean_gradient[:, :-1], 1e-4)
+            if special is nan and not re.search(_SLOPE_IS_CONSTANT, record.name):
+                assert np.isnan(gradient[:, -1]).any()
+
+
+@pytest.mark.convention("It propagates, even through a zero factor, and stays in its own")
+@each(BY_COLUMN, quick=(), medium=("cumprod", "reduce_max", "segment_softmax"))
+def test_on_the_portable_path(record):
+    for shape in PORTABLE_SHAPES:
+        check(record, shape, "xla")
+
+
+@each([r for r in BY_COLUMN if r.has_kernel], quick=("reduce_max",))
+def test_on_the_kernels(record):
+    for shape in KERNEL_SHAPES:
+        if record.name == "linear_recurrence" and shape[0] > 2049:
+            continue  # no scan changes its method there, and this reference is a Python loop
+        check(record, shape, "native")
+        if shape[1] > 1 and "segment" not in record.name:
+            check(record, shape, "native", transposed=True)
