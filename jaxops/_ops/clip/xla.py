@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.dtypes import compute_dtype, promoted_dtype
-from jaxops._core.target import current_target
+from jaxops._core.target import Target, current_target
 from jaxops._numerics.floats import (
     exponent_of,
     guarded_sum,
@@ -36,9 +36,9 @@ class _InFloat64:
     """For float32, whose squares and ratios all fit."""
 
     def __init__(self, parts: Parts, bound: Array, divisor: Array | float) -> None:
-        self.parts = [(groups, to_accumulator(x)) for groups, x in parts]
+        self.parts = parts
         self.divisor = jnp.asarray(divisor, np.float64)
-        norm = jnp.sqrt(sum_over([(groups, x * x) for groups, x in self.parts]))
+        norm = jnp.sqrt(sum_over([(groups, jnp.square(to_accumulator(x))) for groups, x in parts]))
         measure = rounded_as(norm / self.divisor, bound.dtype)  # as a caller would see it
         self.is_faulty, self.is_clipped = _classify(norm, measure, to_accumulator(bound))
         self.norm = jnp.where(self.is_clipped, norm, 1)
@@ -46,15 +46,22 @@ class _InFloat64:
         self.ratio = jnp.where(self.is_faulty, jnp.nan, ratio)
 
     def outputs(self) -> list[Array]:
-        return [x * groups.spread(self.ratio) for groups, x in self.parts]
+        return [to_accumulator(x) * groups.spread(self.ratio) for groups, x in self.parts]
 
     def gradients(self, grads: Sequence[Array]) -> tuple[list[Array], Array]:
         # Masked by element, not by slice, the dot product need not wait for the norm.
         terms = [
-            (groups, jnp.where(jnp.isfinite(x), x, 0), to_accumulator(grad))
+            (groups, to_accumulator(jnp.where(jnp.isfinite(x), x, 0)), to_accumulator(grad))
             for (groups, x), grad in zip(self.parts, grads, strict=True)
         ]
-        dot = sum_over([(groups, x * grad) for groups, x, grad in terms])
+        factors = terms
+        if current_target() == Target("cpu", is_differentiated=False):
+            # Negated, they are other arrays to XLA, which writes out those that two steps share.
+            factors = [
+                (groups, to_accumulator(-x), to_accumulator(-grad))
+                for (groups, x), grad in zip(self.parts, grads, strict=True)
+            ]
+        dot = sum_over([(groups, x * grad) for groups, x, grad in factors])
         along = jnp.where(self.is_clipped, dot / self.norm, 0)
         dparts = [
             (grad - x * groups.spread(along / self.norm)) * groups.spread(self.ratio)
@@ -111,8 +118,8 @@ def _clip_factors(
     parts: Parts, bound: Array, divisor: Array | float = 1, is_backward: bool = False
 ) -> _InFloat64 | _Scaled:
     """What holds the norms of `parts`, over `divisor`, within `bound`."""
-    # On a CPU, XLA writes out the float64 arrays that several steps use. Only the gradient needs
-    # them: it cancels where one element dominates its slice.
+    # A CPU is slower in float64, and only the gradient needs it: that cancels where one element
+    # dominates its slice.
     in_float64 = has_accumulator(bound) and (is_backward or current_target().is_gpu)
     return (_InFloat64 if in_float64 else _Scaled)(parts, bound, divisor)
 

@@ -68,8 +68,11 @@ class SegmentRunner {
     }
     if constexpr (kFolds<R> && N > 1) {
       // Beyond a core's own cache, reading rows out of order beats updating states out of order.
-      // Stored rows stream so much faster that they are sorted only if one thread would take all.
-      if (!fits_cache<State>() && (!kRowsAreStored || count_parts() == 1)) return run_sorted();
+      // Stored rows stream so much faster that they are sorted only if one thread would take all,
+      // or if they are long and have large states.
+      const bool is_heavy = sizeof(State) > 2 * sizeof(Doubles<N>) && kMaps<R> && vectors_ >= 4;
+      const bool streams = kRowsAreStored && count_parts() > 1 && !is_heavy;
+      if (!fits_cache<State>() && !streams) return run_sorted();
     }
     [[maybe_unused]] const Coefficients* coefficients = this->coefficients();
     if constexpr (kMaps<R>) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -311,9 +312,11 @@ JAXOPS_INLINE Lanes<To, N> convert(const Lanes<T, N>& a) {
 #if defined(__AVX2__) && !defined(__clang__)
     // GCC passes a vector of two registers through memory.
   } else if constexpr (std::is_same_v<T, float> && std::is_same_v<To, double>) {
+    // Written so, a half that was just loaded is converted straight from memory, with no shuffle.
+    using Half = typename RegisterOf<float, N / 2>::type;
+    const auto halves = bit_cast<std::array<Half, 2>>(a.r[0]);
     Lanes<To, N> out;
-    JAXOPS_EACH_REGISTER(out,
-                         __builtin_ia32_cvtps2pd256(__builtin_ia32_vextractf128_ps256(a.r[0], k)))
+    JAXOPS_EACH_REGISTER(out, __builtin_ia32_cvtps2pd256(halves[k]))
     return out;
   } else if constexpr (std::is_same_v<T, int32_t> && std::is_same_v<To, double>) {
     Lanes<To, N> out;
