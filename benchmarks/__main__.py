@@ -34,6 +34,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="draw the speed-ups into this image")
     args = parser.parse_args()
 
+    if args.suite == "usage":
+        jax.config.update("jax_num_cpu_devices", 4)
     cases = [c for c in SUITES[args.suite]() if re.search(args.only, f"{c.op} {c.label}")]
     if not cases or args.rounds < 1:
         parser.error("nothing to run: check --only and --rounds")

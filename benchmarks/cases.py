@@ -1,4 +1,4 @@
-"""What is measured: the shapes that the targets are set on, and those that look for cliffs."""
+"""What is measured: the shapes that targets are set on, uses in models, and searches for cliffs."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -17,7 +17,9 @@ class Case:
     make: Maker
     options: dict[str, Any]
     dtype: str = "float32"
-    vmapped: bool = False  # over the first axis of every array
+    vmapped: bool = False  # over the first axis of every array but those that are `shared`
+    shared: tuple[int, ...] = ()
+    mesh: str | None = None  # "Auto" or "Explicit": the first axis is sharded over every device
 
 
 # The speed-up over plain JAX that each op aims for, forward plus backward.
@@ -172,6 +174,40 @@ def cliff_cases() -> Iterator[Case]:
             yield _graph(*size, reduction)
 
 
+def _spoiled(case: Case, label: str, index: int, value: float) -> Case:
+    """`case`, with `value` in a tenth of one array."""
+
+    def make(rng: np.random.Generator) -> list[Any]:
+        arrays = case.make(rng)
+        arrays[index][rng.random(arrays[index].shape) < 0.1] = value
+        return arrays
+
+    return dataclasses.replace(case, label=f"{case.label}, {label}", make=make)
+
+
+def usage_cases() -> Iterator[Case]:
+    """Data as models have it: decaying, masked, padded, narrow, half, batched and sharded."""
+    yield Case(
+        "cumprod", "4096x1000 axis 1, uniform", lambda rng: [rng.random((4096, 1000))], {"axis": 1}
+    )
+    yield from (_over_ids("segment_softmax", (200_000, width), 20_000) for width in (4, 6, 8))
+    for shape in _SEGMENTS:
+        yield _spoiled(_over_ids("segment_softmax", *shape), "a tenth masked", 0, -1e9)
+    yield _spoiled(_over_ids("segment_sum", *_SEGMENTS[2]), "a tenth padding", 1, -1)
+    for op, layout in [("cumsum", _SCANS[0]), ("cumsum", _SCANS[1]), ("clip_by_norm", _SLICES[0])]:
+        yield next(_in_other_dtypes(_over_axis(op, *layout)))
+
+    def bags(rng: np.random.Generator) -> list[Any]:
+        ids = [rng.integers(count, size=(64, 50), dtype=np.int32) for count in (100_000, 8)]
+        return [rng.standard_normal((100_000, 64)), *ids]
+
+    label, options = "vmap 64 bags of 50, one table", {"num_segments": 8, "reduction": "sum"}
+    yield Case("gather_segment_reduce", label, bags, options, vmapped=True, shared=(0,))
+    for mesh in ("Auto", "Explicit"):
+        case = _over_axis("linear_recurrence", *_RECURRENCES[1])
+        yield dataclasses.replace(case, label=f"{case.label}, {mesh} mesh", mesh=mesh)
+
+
 def growth_cases() -> Iterator[Case]:
     """Pairs, the second ten times the first. Both are too large for the caches."""
     for rows in (32_000, 320_000):
@@ -184,4 +220,4 @@ def growth_cases() -> Iterator[Case]:
         yield _graph(rows, rows * 4, 64, "sum")
 
 
-SUITES = {"main": main_cases, "cliffs": cliff_cases, "growth": growth_cases}
+SUITES = {"main": main_cases, "usage": usage_cases, "cliffs": cliff_cases, "growth": growth_cases}

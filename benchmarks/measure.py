@@ -15,6 +15,7 @@ import numpy as np
 import jaxops
 from benchmarks.cases import Case
 from benchmarks.plain_jax import BASELINES
+from jaxops._core import cpu_library
 
 OURS, PLAIN, TORCH, FLOOR = "jaxops", "plain JAX", "PyTorch", "floor"
 
@@ -24,7 +25,7 @@ class Figures:
     forward: float = math.inf  # seconds
     both: float = math.inf  # forward plus backward
     compile: float = math.nan  # tracing too, for forward plus backward
-    temporary: float = math.nan  # bytes that XLA sets aside
+    temporary: float = math.nan  # bytes that XLA sets aside, and the most that the kernels hold
 
 
 @dataclasses.dataclass
@@ -52,6 +53,9 @@ def _compiled(name: str, forward: Any, both: Any, arrays: list[Any], grad: Any) 
     run_both = jax.jit(both).lower(grad, *arrays).compile()
     figures = Figures(compile=time.perf_counter() - start)
     figures.temporary = getattr(run_both.memory_analysis(), "temp_size_in_bytes", math.nan)
+    cpu_library.take_peak_bytes()
+    jax.block_until_ready(run_both(grad, *arrays))
+    figures.temporary += cpu_library.take_peak_bytes()
     run_forward = jax.jit(forward).lower(*arrays).compile()
     return _Contender(
         name,
@@ -125,12 +129,17 @@ def _contenders(case: Case, with_torch: bool, implementation: str | None) -> lis
 
     def bound(function: Callable[..., Any]) -> Callable[..., Any]:
         function = functools.partial(function, **case.options)
-        return jax.vmap(function) if case.vmapped else function
+        axes = [None if index in case.shared else 0 for index in range(len(arrays))]
+        return jax.vmap(function, axes) if case.vmapped else function
 
     ours = bound(functools.partial(getattr(jaxops, case.op), implementation=implementation))
     grad = jax.tree.map(
         lambda y: jnp.asarray(rng.standard_normal(y.shape), y.dtype), jax.eval_shape(ours, *arrays)
     )
+    if case.mesh:
+        kind = jax.sharding.AxisType[case.mesh]
+        mesh = jax.make_mesh((jax.device_count(),), ("batch",), axis_types=(kind,))
+        arrays, grad = jax.device_put((arrays, grad), jax.NamedSharding(mesh, jax.P("batch")))
     jax.clear_caches()
     functions = [(OURS, ours), *((PLAIN, bound(function)) for function in BASELINES[case.op])]
     contenders = [_compiled(name, f, with_gradients(f), arrays, grad) for name, f in functions]

@@ -75,8 +75,8 @@ def details(results: Results) -> str:
         "Temporary (MB)",
     ]
     legend = (
-        "Times are in ms, as forward / forward plus backward. Compile time and XLA's temporary\n"
-        "memory are for forward plus backward, as jaxops / plain JAX."
+        "Times are in ms, as forward / forward plus backward. Compile time and temporary memory,\n"
+        "the kernels' own included, are for forward plus backward, as jaxops / plain JAX."
     )
     return f"{legend}\n\n{table(headings, rows)}"
 

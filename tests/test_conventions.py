@@ -78,9 +78,7 @@ def test_what_the_default_leaves_to_xla():
     def calls(function, shape=(4, 3), dtype="bfloat16"):
         return kernel_calls(jax.jit(function).lower(jnp.ones(shape, dtype)).as_text())
 
-    assert not calls(lambda x: jaxops.clip_by_norm(x, 1))
-    assert not calls(jaxops.reduce_norm2)
-    assert calls(jaxops.reduce_prod)
+    assert calls(lambda x: jaxops.reduce_prod(x, 1))
     assert not calls(lambda x: jaxops.reduce_prod(x, 1), (4, 1), "float32")
     assert not calls(lambda x: jaxops.cumsum(x, 1), (4, 1), "float32")
 

@@ -59,7 +59,8 @@ def test_a_fused_producer_and_constant_ids(record, producer):
             # The gradient of stored input is checked against finite differences elsewhere.
             assert_close(gradient, jax.jit(run, static_argnums=1)(stored, implementation)[1])
             if x is ordinary or "softmax" not in record.name:
-                assert_close(output, record.reference(**exact.arrays, **exact.options))
+                expected = record.reference(**exact.arrays, **exact.options)
+                assert_close(output, jax.tree.map(np.float32, expected))  # a product may underflow
 
 
 def test_a_peak_that_a_fused_producer_rounds_anew():

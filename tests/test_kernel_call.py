@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core.kernel_call import call_kernel
+from jaxops._core import cpu_library, kernel_call
 from tests import numpy_ops
 from tests.helpers import assert_close, kernel_calls
 
@@ -19,6 +19,10 @@ FORWARDS = {"exclusive": False, "reverse": False}
 @pytest.fixture(autouse=True)
 def _loaded():
     assert jaxops.has_native_kernels()
+
+
+def call_kernel(name, operands, results, **options):
+    return jax.jit(lambda xs: kernel_call.call_kernel(name, xs, results, **options))(operands)
 
 
 def like(*shape, dtype="float32"):
@@ -74,14 +78,14 @@ def _graph(data, batch):
             _graph((2, 5, 1), [3]),
             like(3, 1, 1),
             {"num_segments": 1},
-            "data does not broadcast",
+            "data has the wrong size",
         ),
         (
             "gather_segment_sum",
             _graph((5, 1), [3]),
             like(3, 1, 1),
             {"num_segments": 1},
-            "data has the wrong rank",
+            "data has the wrong size",
         ),
     ],
 )
@@ -124,3 +128,31 @@ def test_a_table_that_either_of_two_batches_shares_is_not_copied(axes, reduction
         str(size if axis == 0 else 1) for size, axis in zip((3, 2), axes, strict=True)
     )
     assert all(f": (tensor<{passed}x7x9xf32>" in line for line in calls)
+
+
+@pytest.mark.parametrize(("examples", "rows"), [(5000, 7), (3, 40_000)])
+def test_shared_ids_are_not_copied_for_small_examples_or_for_large(examples, rows):
+    rng = np.random.default_rng(0)
+    data, ids = rng.integers(9, size=(examples, rows)).astype("f"), rng.integers(-1, 4, rows, "i")
+    total = jax.jit(jax.vmap(lambda x, ids: jaxops.segment_sum(x, ids, 4), (0, None)))
+    np.testing.assert_array_equal(total(data, ids), data @ (ids[:, None] == np.arange(4)))
+    assert f"{examples}x{rows}xi32" not in total.lower(data, ids).as_text()
+
+
+def test_a_batch_that_does_not_broadcast_is_an_error():
+    operands = {"x": np.ones((2, 1, 4, 1), "f")}
+    call = kernel_call._Call(
+        "cumprod", ("x",), (("value", like(3, 1, 4, 1)),), tuple(FORWARDS.items()), 1, None
+    )
+    with pytest.raises(Exception, match="x does not broadcast to the batch"):
+        jax.block_until_ready(
+            jax.jit(lambda x: kernel_call._kernel_p.bind(x, call=call))(operands["x"])
+        )
+
+
+def test_working_memory_is_counted():
+    data, ids = np.ones((1000, 8), "f"), np.arange(1000, dtype="i")
+    cpu_library.take_peak_bytes()
+    jaxops.segment_sum(data, ids).block_until_ready()
+    assert data.size * 8 <= cpu_library.take_peak_bytes() < data.size * 9  # a table of doubles
+    assert cpu_library.take_peak_bytes() == 0

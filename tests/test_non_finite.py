@@ -20,8 +20,8 @@ KERNEL_SHAPES = [
     (129, 1031),
     (129, 1032),
 ]
-# Around a block of a scan on a CPU and a GPU, and where XLA reduces with other code.
-PORTABLE_SHAPES = [(4, 2), (5, 2), (9, 2), (1365, 3), (1366, 3)]
+# One element, then around the blocks of a scan, and where XLA reduces with other code.
+PORTABLE_SHAPES = [(1, 2), (4, 2), (5, 2), (9, 2), (1365, 3), (1366, 3)]
 _SLOPE_IS_CONSTANT = "sum$|mean|sqrt_n|dot|gather|arg"
 
 
@@ -65,7 +65,7 @@ def check(record, shape, implementation, transposed=False):
             assert_close(output, expected_value(record, sample), 1e-4)
             gradient = np.asarray(gradients[first])
             assert_close(gradient[:, :-1], clean_gradient[:, :-1], 1e-4)
-            if special is nan and not re.search(_SLOPE_IS_CONSTANT, record.name):
+            if special is nan and len(x) > 1 and not re.search(_SLOPE_IS_CONSTANT, record.name):
                 assert np.isnan(gradient[:, -1]).any()
 
 

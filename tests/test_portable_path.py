@@ -100,11 +100,3 @@ def test_scans_on_each_side_of_a_block(length, reverse):
     ids = np.sort(rng.integers(4, size=length))
     sums = jaxops.segment_cumsum(b[0], ids, reverse=reverse, implementation="xla")
     assert_close(sums, numpy_ops.segment_scan("cumsum", b[0].astype(float), ids, reverse=reverse))
-
-
-@pytest.mark.parametrize("name", ["cumsum", "cumprod", "cumlogsumexp"])
-def test_an_exclusive_scan_of_one_element_folds_no_large_constant(name):
-    """XLA works out a constant one element at a time, which would take seconds."""
-    scan = jax.jit(lambda x: getattr(jaxops, name)(x, 1, exclusive=True))
-    text = scan.lower(np.ones((30_000, 1), "f")).compile().as_text()
-    assert not re.search(r"\[30000[^ ]* constant", text)

@@ -1,5 +1,6 @@
 """Each op and bp op on four devices, with its batch sharded."""
 
+import functools
 import math
 import re
 
@@ -11,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from tests import plain_ops
 from tests.helpers import assert_close, kernel_calls, squash
 from tests.subjects import each_realistic_subject, each_subject
 
@@ -59,7 +61,10 @@ def test_auto_and_explicit_meshes(subject):
             compiled = with_gradients(subject.ours, subject).lower(arrays).compile()
             results = compiled(arrays)
         assert_close(results, expected)
-        assert not kernel_calls(compiled.as_text())
+        # The batch of a segment op is its rows, which are its own axis.
+        splits = kind is AxisType.Explicit or re.match("cum|linear_recurrence", subject.name)
+        runs_kernels = subject.has_kernel and splits and "segment" not in subject.name
+        assert bool(kernel_calls(compiled.as_text())) == bool(runs_kernels)
         if subject.name.startswith("segment_cum"):  # its axis is sharded: each device has a carry
             assert largest_gather(compiled) <= mesh.size * arrays["data"].shape[1]
         elif "segment_prod" not in subject.name:  # XLA gathers the rows that it sorts
@@ -89,6 +94,71 @@ def test_shard_map_runs_the_kernels(subject):
         any(name.endswith("_bp") for name in kernel_calls(compiled.as_text())) == subject.has_kernel
     )
     assert "all-gather" not in compiled.as_text()
+
+
+def _packed(op):
+    return lambda x, **options: op(x, np.arange(8) // 3, **options)
+
+
+# Each runs along axis 0 of an array of (8, 4, 6).
+_ALONG_ROWS = {
+    "cumprod": lambda x, **options: jaxops.cumprod(x, 0, exclusive=True, **options),
+    "recurrence": lambda x, **options: jaxops.linear_recurrence(
+        x[:, :1], x, initial=x[0], **options
+    ),
+    "norm": lambda x, **options: jaxops.reduce_norm2(x, 0, where=np.arange(6) > 1, **options),
+    "clip": lambda x, **options: jaxops.clip_by_norm(x, x.max(), 0, **options),
+    "packed": _packed(jaxops.segment_cumsum),
+    "softmax": _packed(jaxops.segment_softmax),
+    "maximum": _packed(jaxops.segment_max),
+    "messages": lambda x, **options: jaxops.gather_segment_reduce(
+        x, [7, 0, 3], [0, 0, 1], weights=x[:3].sum((1, 2)), **options
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, AxisType.Explicit) for name in _ALONG_ROWS]
+    + [("cumprod", AxisType.Auto), ("recurrence", AxisType.Auto)],
+    ids=str,
+)
+def test_kernels_run_where_the_later_axes_are_sharded(name, kind):
+    def run(x, implementation=None):
+        function = functools.partial(_ALONG_ROWS[name], implementation=implementation)
+        return function(x), jax.grad(lambda x: squash(function(x)))(x)
+
+    x = np.random.default_rng(0).uniform(0.5, 1, (8, 4, 6))
+    mesh = make_mesh(kind, (2, 2), ("a", "b"))
+    spec = P(None, None, "b") if name == "recurrence" else P(None, "a", "b")
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(run).lower(placed(x, mesh, spec)).compile()
+        results = compiled(placed(x, mesh, spec))
+    assert_close(results, jax.jit(run, static_argnums=1)(x, "xla"))
+    assert any(name.endswith("_bp") for name in kernel_calls(compiled.as_text()))
+    assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_vmap_over_a_sharded_batch_runs_the_kernels(kind):
+    gates, b = np.float64([0.5, 0.9, 1.0]), np.random.default_rng(0).random((8, 5, 3))
+
+    def gradients(function):
+        scan = jax.vmap(function, (None, 0))
+        return jax.jit(jax.grad(lambda *xs: squash(scan(*xs)), (0, 1)))
+
+    with jax.set_mesh(make_mesh(kind)):
+        sharded = jax.device_put(b, P("batch"))
+        compiled = gradients(jaxops.linear_recurrence).lower(gates, sharded).compile()
+        results = compiled(gates, sharded)
+    assert_close(results, gradients(plain_ops.linear_recurrence)(gates, b))
+    assert kernel_calls(compiled.as_text())
+    assert "all-gather" not in compiled.as_text()
+
+
+def test_a_scan_along_an_explicitly_sharded_axis_takes_the_portable_path():
+    x = placed(np.ones((8, 3)), make_mesh(AxisType.Explicit), P("batch"))
+    assert not kernel_calls(jax.jit(lambda x: jaxops.cumsum(x, 0)).lower(x).as_text())
 
 
 def test_a_partly_manual_mesh_takes_the_portable_path():

@@ -8,7 +8,7 @@ import pytest
 import jaxops
 from tests import numpy_ops
 from tests.helpers import assert_close, kernel_calls, random_like, split, value_and_vjp
-from tests.records import BY_NAME, Sample, each
+from tests.records import ALIASES, BY_NAME, WITH_KERNELS, Sample, each
 
 inf, nan = np.inf, np.nan
 SPARSE = ["segment_mean", "segment_max", "segment_softmax", "gather_segment_reduce"]
@@ -44,13 +44,13 @@ def test_each_example_numbers_its_own_sparse_segments():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("width", [1, 9])
+@pytest.mark.parametrize("width", [1, 3, 9])
 def test_softmax_on_each_side_of_the_scores_that_need_no_shift(width, dtype, x64):
     rng = np.random.default_rng(0)
     ids = rng.integers(6, size=200)
     scores = rng.uniform(-1, 1, (200, width))
     scores[::7] = -inf
-    for size in (0, 62, 64, 87, 100, 510, 512, 708, 800, 1e9):
+    for size in (0, 26, 30, 54, 58, 64, 87, 100, 234, 238, 468, 474, 708, 800, 1e9):
         for offset in (size, -size):
             data = (scores + offset * (ids == 2)[:, None]).astype(dtype)
             double = data.astype(float)
@@ -62,7 +62,7 @@ def test_softmax_on_each_side_of_the_scores_that_need_no_shift(width, dtype, x64
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_logsumexp_on_each_side_of_the_peaks_that_need_no_shift(axis, dtype, x64):
-    """One odd slice sends a whole call to the careful pass, so each gets a call of its own."""
+    """One odd slice sends its whole task to the careful pass, so each gets a call of its own."""
     rows = np.random.default_rng(0).uniform(-3, 0, (9, 77))
     odd_rows = [rows[4] + peak for peak in (-800, -100, -86, -41, -39, 2, 63, 65, 88, 100, 800)]
     for peak in (0, 1e-4, -0.9, 1.1, -39, 63):  # each with a rest far below it, and with none
@@ -123,3 +123,46 @@ def test_long_narrow_columns_keep_apart(width):
     squares, pull = jax.vjp(lambda x: jaxops.reduce_sqnorm(x, 1, implementation="native"), x)
     np.testing.assert_array_equal(squares, np.square(x, dtype=float).sum(1))
     assert_close(pull(grad)[0], 2 * x * np.asarray(grad)[:, None])
+
+
+@pytest.mark.parametrize("width", [1, 4, 9])
+def test_a_masked_or_huge_score_changes_no_bit_of_another_segment(width):
+    rng = np.random.default_rng(0)
+    scores, ids = rng.standard_normal((500, width), "f"), rng.integers(-1, 20, 500)
+    clean = np.asarray(jaxops.segment_softmax(scores, ids, 20))
+    for spoiled in (np.flatnonzero(ids == 3)[:1], np.flatnonzero(ids == 3)):
+        for score in (-1e9, 1e9, nan):
+            data = scores.copy()
+            data[spoiled] = score
+            result = np.asarray(jaxops.segment_softmax(data, ids, 20))
+            np.testing.assert_array_equal(result[ids != 3], clean[ids != 3])
+            own = data[ids == 3].astype(float)
+            terms = np.exp(own - own.max(0))
+            assert_close(result[ids == 3], terms / terms.sum(0), of_largest=0)
+
+
+def test_the_careful_pass_repeats_the_right_tasks():
+    """Rows far apart leave the range of doubles and come back, among rows that do not."""
+    exponents = np.zeros((3000, 100), int)
+    exponents[:, ::2], exponents[:, 1::2] = 1, -1
+    exponents[[0, 1700, 2999], :24] = [-100] * 12 + [100] * 12
+    x, sums = np.ldexp(np.float32(1), exponents), exponents.cumsum(1)
+    assert_close(jaxops.cumprod(x, 1), np.ldexp(1.0, sums) * (sums >= -126), 0)
+    assert_close(jaxops.reduce_prod(x, 1), np.ones(3000), 0)
+    packed = jaxops.segment_cumprod(x.ravel(), np.arange(x.size) // 100)
+    assert_close(packed[99::100], np.ones(3000), 0)
+
+
+@pytest.mark.parametrize("width", range(1, 8))
+@each(
+    [r for r in WITH_KERNELS if "segment" in r.name and r.name not in ALIASES],
+    quick=["gather_segment_reduce"],
+    medium=["segment_softmax", "segment_cumprod", "segment_variance"],
+)
+def test_narrow_rows_with_padding(record, width, x64):
+    sample = record.realistic
+    sample = sample.replace(data=sample.arrays["data"][:, :width]).astype("float32")
+    ours = value_and_vjp(record.op, sample, implementation="native")(*split(sample))
+    exact = sample.astype(np.float64)
+    grad = random_like(ours[0]).astype(float)
+    assert_close(ours, value_and_vjp(record.plain, exact, grad)(*split(exact)))

@@ -1,6 +1,7 @@
 """Each op and bp op under vmap."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 import jaxops
+from tests import plain_ops
 from tests.helpers import assert_close, kernel_calls, split, squash
-from tests.records import REPRESENTATIVES
+from tests.records import REPRESENTATIVES, both_paths
 from tests.subjects import each_realistic_subject, each_subject
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -102,6 +104,33 @@ def test_a_shared_weight_builds_no_gradient_for_each_example():
     assert not any(
         f"<{'x'.join(shape)}x" in text for shape in itertools.permutations(["13", "5", "7"])
     )
+
+
+@both_paths
+@pytest.mark.parametrize("reduction", ["mean", "max"])
+@pytest.mark.parametrize("inner", [(None, 0, None), (None, None, 0)], ids=str)
+def test_a_table_that_two_batches_share_gets_one_gradient(inner, reduction, implementation):
+    rng = np.random.default_rng(0)
+    table, weights = rng.standard_normal((11, 9)), rng.random((3, 2, 6))
+    sources = rng.integers(-1, 11, (3, 2, 6) if inner[1] == 0 else (3, 6))
+    weights = weights if inner[2] == 0 else weights[:, 0]
+
+    def gradients(op, **options):
+        def bags(table, sources, weights):
+            edges = sources, np.array([0, 1, 1, 0, 2, 1])
+            return op(
+                table, *edges, num_segments=2, reduction=reduction, weights=weights, **options
+            )
+
+        nested = jax.vmap(jax.vmap(bags, inner), (None, 0, 0))
+        return jax.jit(jax.grad(lambda *xs: squash(nested(*xs)), (0, 2)))
+
+    fill = {"fill_value": 0.0} if reduction == "max" else {}
+    ours = gradients(jaxops.gather_segment_reduce, implementation=implementation, **fill)
+    compiled = ours.lower(table, sources, weights).compile()
+    expected = gradients(plain_ops.gather_segment_reduce)(table, sources, weights)
+    assert_close(compiled(table, sources, weights), expected)
+    assert not re.search(r"\[(\d+,)*([2-9],)(\d+,)*11,9\]", compiled.as_text())
 
 
 def test_argmax_and_argmin():

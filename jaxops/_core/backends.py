@@ -5,7 +5,7 @@ arrays, or None.
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -39,6 +39,13 @@ class Contract(Generic[Options]):
         """How the output is sharded on an Explicit mesh, given how the operands are."""
         return specs[0]
 
+    def shard_specs(self, options: Options, *operands: Any) -> Sequence[Spec] | None:
+        """How to shard the operands so that each device can run the op on its own part.
+
+        An empty spec is for a whole operand. None says that one of the op's own axes is sharded.
+        """
+        return None
+
     def is_linear(self, options: Options) -> bool:
         """Whether the backward rules need only the type of the first operand, as with a sum.
 
@@ -53,6 +60,10 @@ class Contract(Generic[Options]):
 
 class Backend(Generic[Options]):
     """A forward and a backward rule. What they return is cast to the dtypes that are due."""
+
+    # (options, rank, grad, residuals, *operands) -> the first operand's gradient, summed over
+    # `rank` leading axes that all the other arrays have. An op's back ends all have it, or none.
+    shared_gradient: Callable[..., Array] | None = None
 
     def forward(self, options: Options, *operands: Any) -> Results:
         """The output, and at least the residuals that the contract names."""
@@ -88,6 +99,10 @@ class Kernel(Backend[Options]):
     def is_faster(self, options: Options, *operands: Any) -> bool:
         """Whether it beats the portable path here, so that `implementation=None` takes it."""
         return True
+
+    def partitions(self, options: Options, *operands: Any) -> bool:
+        """Whether XLA can split its calls over devices, whichever other axes are sharded."""
+        return False
 
 
 @dataclasses.dataclass(frozen=True)

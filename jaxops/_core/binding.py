@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,22 +14,19 @@ from jaxops._core.backends import (
     Backend,
     Definition,
     Gradients,
-    Kernel,
     Residuals,
     Results,
 )
 from jaxops._core.dtypes import is_float
+from jaxops._core.paths import Function, KernelPath, Paths
 from jaxops._core.primitives import (
-    Function,
-    KernelPath,
-    Paths,
     apply,
     apply_linear,
     checkable,
     pick,
     put,
 )
-from jaxops._core.sharding import Spec, spec_of, vary_alike, with_result_specs
+from jaxops._core.sharding import Shards, Spec, shard_shape, spec_of, vary_alike, with_result_specs
 from jaxops._core.target import Target, current_target, tracing_for
 
 
@@ -51,6 +48,7 @@ class Binding:
         self.kernels = definition.kernels_for(options, operands, implementation)
         self.kernel_required = implementation == "native"
         contract = definition.contract
+        self.partitioning = [p for p, k in self.kernels.items() if k.partitions(options, *operands)]
         self.n_forgotten = int(contract.is_linear(options))
 
         leaves, self.operand_tree = jax.tree.flatten(tuple(operands))
@@ -63,6 +61,13 @@ class Binding:
         )
         self.operand_specs = [spec_of(leaf) for leaf in leaves]
 
+        shard_specs = contract.shard_specs(options, *operands)
+        self.can_shard = shard_specs is not None
+        self.shard_specs = self.operand_specs
+        if shard_specs is not None:
+            pairs = zip(operands, shard_specs, strict=True)
+            self.shard_specs = [spec or (None,) * x.ndim for x, spec in pairs if x is not None]
+
         types = self.operand_tree.unflatten(self.operand_types)
         self.output_types, self.output_tree = jax.tree.flatten(
             contract.output_type(options, *types)
@@ -73,24 +78,27 @@ class Binding:
         first = self.output_types[0]
         self.residual_types = contract.residual_types(options, *types) if is_float(first) else {}
         self.residual_specs = [
-            self.output_specs[0] if type_.shape == first.shape else ()
+            self.output_specs[0] if type_.shape == first.shape else (None,) * type_.ndim
             for type_ in self.residual_types.values()
         ]
 
     def forward(self, operands: Sequence[Any]) -> Results:
         types = [*self.output_types, *self.residual_types.values()]
+        shards = Shards(self.shard_specs, self.output_specs + self.residual_specs)
 
         def flat(backend: Backend[Any]) -> Function:
             def forward(*args: Array) -> list[Array]:
                 output, residuals = backend.forward(
                     self.options, *self.operand_tree.unflatten(args)
                 )
-                return _typed([*jax.tree.leaves(output), *self._in_order(residuals)], types)
+                return _typed(
+                    [*jax.tree.leaves(output), *self._in_order(residuals)],
+                    _of_shard(types, shards.results),
+                )
 
             return forward
 
-        specs = self.output_specs + self.residual_specs
-        paths = self._paths(self.name, types, specs, flat, self.kernels)
+        paths = self._paths(self.name, types, shards.results, flat, shards)
         paths = dataclasses.replace(paths, linear_in=self.linear_in)
         results = apply(paths, self._derivative, *jax.tree.leaves(operands))
         n_outputs = len(self.output_types)
@@ -126,7 +134,7 @@ class Binding:
 
     def _split(self, args: Sequence[Array]) -> tuple[Any, Residuals, Sequence[Array]]:
         """The arguments of a linear map: the operands, the residuals, and its linear input."""
-        args = [*_zeros(self.operand_types[: self.n_forgotten]), *args]
+        args = [*_zeros(_of_shard(self.operand_types, self.shard_specs)[: self.n_forgotten]), *args]
         n_operands = len(self.operand_types)
         n_fixed = n_operands + len(self.residual_types)
         operands = self.operand_tree.unflatten(args[:n_operands])
@@ -136,6 +144,12 @@ class Binding:
         """The bp op: from the output's cotangent to those of the `live` operands."""
         name = f"{self.name}_bp"
         types = pick(self.operand_types, live)
+        arguments = [
+            *self.shard_specs[self.n_forgotten :],
+            *self.residual_specs,
+            *self.output_specs,
+        ]
+        shards = Shards(arguments, pick(self.shard_specs, live))
 
         def flat(backend: Backend[Any]) -> Function:
             def pull(*args: Array) -> list[Array]:
@@ -143,11 +157,29 @@ class Binding:
                 with jax.named_scope(name):
                     grad = self.output_tree.unflatten(grads)
                     result = backend.backward(self.options, grad, residuals, *operands)
-                    return _typed(pick(self.operand_tree.flatten_up_to(tuple(result)), live), types)
+                    gradients = pick(self.operand_tree.flatten_up_to(tuple(result)), live)
+                    return _typed(gradients, _of_shard(types, shards.results))
 
             return pull
 
-        return self._paths(name, types, pick(self.operand_specs, live), flat, self.kernels)
+        def summing(backend: Backend[Any]) -> Function:
+            def pull(*args: Array, rank: int) -> list[Array]:
+                operands, residuals, (grad,) = self._split(args)
+                assert backend.shared_gradient
+                with jax.named_scope(name):
+                    gradient = backend.shared_gradient(
+                        self.options, rank, grad, residuals, *operands
+                    )
+                    return _typed([gradient], _of_shard(types, shards.results)[:1])
+
+            return pull
+
+        specs = pick(self.operand_specs, live)
+        paths = self._paths(name, types, specs, flat, shards)
+        if not (live[0] and self.portable.shared_gradient):
+            return paths
+        of_shared = self._paths(name, types[:1], specs[:1], summing, shards)
+        return dataclasses.replace(paths, of_shared=of_shared)
 
     def _push(self, live: list[bool], types: Sequence[ArrayType]) -> Paths:
         """The bp op's transpose: from the `live` operands' tangents to the output's, in `types`."""
@@ -163,7 +195,7 @@ class Binding:
                 return jax.linear_transpose(pull, *grads)(list(tangents))
 
         name = f"{self.name}_jvp"
-        return self._paths(name, types, self.output_specs, lambda _: push, {})
+        return self._paths(name, types, self.output_specs, lambda _: push, None)
 
     def _paths(
         self,
@@ -171,21 +203,31 @@ class Binding:
         types: Sequence[ArrayType],
         specs: Sequence[Spec],
         function_of: Callable[[Backend[Any]], Function],
-        kernels: Mapping[str, Kernel[Any]],
+        shards: Shards | None,
     ) -> Paths:
+        """With no `shards`, there is only the portable path."""
+        kernels = self.kernels if shards else {}
         return Paths(
             name,
-            outline=with_result_specs(lambda *_: _zeros(types), specs),
+            outline=with_result_specs(lambda *_, **__: _zeros(types), specs),
             portable=with_result_specs(function_of(self.portable), specs),
             kernels={
                 platform: KernelPath(
-                    with_result_specs(function_of(kernel), specs), kernel.load_failure
+                    with_result_specs(function_of(kernel), specs),
+                    kernel.load_failure,
+                    shards if self.can_shard else None,
+                    platform in self.partitioning,
                 )
                 for platform, kernel in kernels.items()
             },
             kernel_required=self.kernel_required,
             transparent=self.portable.transparent,
         )
+
+
+def _of_shard(types: Sequence[ArrayType], specs: Sequence[Spec]) -> list[ArrayType]:
+    pairs = zip(types, specs, strict=True)
+    return [ArrayType(shard_shape(type_.shape, spec), type_.dtype) for type_, spec in pairs]
 
 
 def _zeros(types: Sequence[ArrayType]) -> list[Array]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from jaxops._core.backends import Kernel, Options
+from jaxops._core.kernel_call import PARTITIONED_PREFIX
 
 
 def _open(instruction_set: str) -> ctypes.CDLL:
@@ -45,10 +46,22 @@ def load_failure() -> str | None:
         jax.local_devices(backend="cpu")
         handler = jax.ffi.pycapsule(library.jaxops_handler)
         for name in library.jaxops_kernel_names().decode().split():
-            jax.ffi.register_ffi_target(f"jaxops_{name}", handler, platform="cpu")
+            partitioned = f"jaxops_{PARTITIONED_PREFIX}{name}"
+            for target in (f"jaxops_{name}", partitioned):
+                jax.ffi.register_ffi_target(target, handler, platform="cpu")
+            jax.ffi.register_ffi_target_as_batch_partitionable(partitioned)
     except (OSError, RuntimeError) as error:
         return str(error)
     return None
+
+
+def take_peak_bytes() -> int:
+    """The most working memory that the kernels have held since the last call. XLA omits it."""
+    if load_failure():
+        return 0
+    take = _open(_chosen_instruction_set()).jaxops_take_peak_bytes
+    take.restype = ctypes.c_int64
+    return take()
 
 
 def has_native_kernels() -> bool:

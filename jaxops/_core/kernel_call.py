@@ -1,12 +1,38 @@
 """Calls a compiled kernel through XLA's FFI. Arrays and options all go by name."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import batching, mlir
 
 from jaxops._core.backends import ArrayType
+
+PARTITIONED_PREFIX = "partitioned_"
+
+
+class Partitioning(NamedTuple):
+    """Lets XLA split a call over devices, along the `rank` leading axes that its arrays share.
+
+    An array has at most one more axis. In memory, that comes before the last `inner_rank` of them.
+    """
+
+    rank: int
+    inner_rank: int
+
+
+class _Call(NamedTuple):
+    name: str
+    operands: tuple[str, ...]
+    results: tuple[tuple[str, ArrayType], ...]
+    options: tuple[tuple[str, bool | int | float], ...]
+    batch_rank: int
+    inner_rank: int | None  # None unless it is partitioned
 
 
 def can_count(size: int) -> bool:
@@ -14,41 +40,109 @@ def can_count(size: int) -> bool:
     return jax.export.is_symbolic_dim(size) or size < 2**31
 
 
+def kernel_dtype(own: np.dtype, promoted: np.dtype) -> np.dtype:
+    """The dtype of an array of a call. Half types and float32 can be mixed, and float64 cannot."""
+    return promoted if promoted == np.float64 else own
+
+
 def call_kernel(
     name: str,
     operands: Mapping[str, Array],
     results: Mapping[str, ArrayType],
-    shareable: Collection[str] = (),
+    partitioning: Partitioning | None = None,
     **options: bool | int | float,
 ) -> dict[str, Array]:
     """Run the kernel `name`, whose `results` each have a shape and a dtype of their own.
 
     Every kernel takes extra leading axes as a batch, so `vmap` stays one call. An operand that the
-    examples share is copied for each, unless it is `shareable`: the kernel then reads one copy.
+    examples share has size 1 along that axis.
     """
+    names = name, tuple(operands), tuple(results.items()), tuple(options.items())
+    call = _Call(*names, *partitioning) if partitioning else _Call(*names, 0, None)
+    return dict(zip(results, _kernel_p.bind(*operands.values(), call=call), strict=True))
 
-    @jax.custom_batching.custom_vmap
-    def call(operands: dict[str, Array]) -> dict[str, Array]:
-        arrays = jax.ffi.ffi_call(f"jaxops_{name}", list(results.values()))(
-            *operands.values(),
-            kernel=name,
-            operands="".join(f"{key} " for key in operands),
-            results="".join(f"{key} " for key in results),
-            options=options,
-        )
-        return dict(zip(results, arrays, strict=True))
 
-    @call.def_vmap
-    def call_on_batch(
-        size: int, is_batched: list[dict[str, bool]], operands: dict[str, Array]
-    ) -> tuple[dict[str, Array], dict[str, bool]]:
-        stacked = {
-            key: x
-            if is_batched[0][key]
-            else jnp.broadcast_to(x, (1 if key in shareable else size, *x.shape))
-            for key, x in operands.items()
-        }
-        types = {key: ArrayType((size, *t.shape), t.dtype) for key, t in results.items()}
-        return call_kernel(name, stacked, types, shareable, **options), dict.fromkeys(results, True)
+def _batch(
+    arrays: Sequence[Array], axes: Sequence[int | None], *, call: _Call
+) -> tuple[list[Array], list[int]]:
+    pairs = list(zip(arrays, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    copies = 1 if call.inner_rank is None else size
+    stacked = [
+        jnp.broadcast_to(x, (copies, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in pairs
+    ]
+    results = tuple((key, ArrayType((size, *t.shape), t.dtype)) for key, t in call.results)
+    call = call._replace(results=results, batch_rank=call.batch_rank + 1)
+    return _kernel_p.bind(*stacked, call=call), [0] * len(results)
 
-    return call(dict(operands))
+
+def _partitioned(ctx: mlir.LoweringRuleContext, rank: int, inner_rank: int) -> dict[str, Any]:
+    """The layouts of a call's arrays, and what tells XLA that their leading axes are alike."""
+    operands, results = (
+        [_shape(aval) for aval in avals] for avals in (ctx.avals_in, ctx.avals_out)
+    )
+    outer, inner = range(rank - inner_rank), range(rank - inner_rank, rank)
+
+    def layouts(shapes: Sequence[tuple[int, ...]]) -> list[list[int]]:
+        return [[*outer, *range(rank, len(shape)), *inner][::-1] for shape in shapes]
+
+    # Shardy names the axes i, j, k and so on. Each array's last one has a name of its own.
+    factors = [*"ijklmnopqrstuvwxyz", *(f"z_{number}" for number in range(1, 99))]
+    sizes = list(results[0][:rank])
+
+    def named(shape: tuple[int, ...]) -> str:
+        own = factors[len(sizes) : len(sizes) + len(shape) - rank]
+        sizes.extend(shape[rank:])
+        return f"[{', '.join(factors[:rank] + own)}]"
+
+    rule = "->".join(f"({', '.join(map(named, shapes))})" for shapes in (operands, results))
+    listed = ", ".join(f"{factor}={size}" for factor, size in zip(factors, sizes, strict=False))
+    attributes = {
+        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)}),
+        "sdy.sharding_rule": ir.Attribute.parse(
+            f"#sdy.op_sharding_rule<{rule} {{{listed}}}, custom>"
+        ),
+    }
+    return {
+        "operand_layouts": layouts(operands),
+        "result_layouts": layouts(results),
+        "extra_attributes": attributes,
+    }
+
+
+def _row_major(shape: tuple[int, ...]) -> list[int]:
+    """With axes of size 1 outermost, where a reshape puts them. XLA copies a half type if not."""
+    return sorted(range(len(shape))[::-1], key=lambda axis: shape[axis] == 1)
+
+
+def _shape(aval: Any) -> tuple[int, ...]:
+    return aval.shape
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *arrays: Any, call: _Call) -> Any:
+    if call.inner_rank is None:
+        layouts = [_row_major(_shape(aval)) for aval in ctx.avals_in]
+        lower = jax.ffi.ffi_lowering(f"jaxops_{call.name}", operand_layouts=layouts)
+    else:
+        settings = _partitioned(ctx, call.batch_rank, call.inner_rank)
+        lower = jax.ffi.ffi_lowering(f"jaxops_{PARTITIONED_PREFIX}{call.name}", **settings)
+    return lower(
+        ctx,
+        *arrays,
+        kernel=call.name,
+        operands="".join(f"{key} " for key in call.operands),
+        results="".join(f"{key} " for key, _ in call.results),
+        batch_rank=call.batch_rank,
+        inner_rank=-1 if call.inner_rank is None else call.inner_rank,
+        options=dict(call.options),
+    )
+
+
+_kernel_p = Primitive("jaxops_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_abstract_eval(
+    lambda *_, call: [jax.core.ShapedArray(t.shape, t.dtype) for _, t in call.results]
+)
+batching.primitive_batchers[_kernel_p] = _batch
+mlir.register_lowering(_kernel_p, _lower)

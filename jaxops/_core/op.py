@@ -13,7 +13,7 @@ from jaxops._core.arguments import Arguments, Operand
 from jaxops._core.backends import Definition, Options
 from jaxops._core.binding import Binding
 from jaxops._core.dtypes import compute_dtype
-from jaxops._core.primitives import native_refusal
+from jaxops._core.paths import native_refusal
 from jaxops._core.sharding import vary_alike
 
 Implementation = Literal["xla", "native"] | None

@@ -5,11 +5,9 @@ that knows its transpose. Both stay opaque until lowering, when the platform is 
 that platform's kernel or the portable path takes their place.
 """
 
-import dataclasses
 import functools
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,48 +17,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._core.dtypes import is_float
+from jaxops._core.paths import BatchAxes, Paths, choose_path
 from jaxops._core.target import Target, tracing_for
 from jaxops._core.taylor import taylor_series
 
-Function = Callable[..., Sequence[Array]]
 # (arguments, results, tangents) -> the results' tangents. None stands for a zero.
 Derivative = Callable[[list[Array], list[Array], list[Array | None]], list[Array | None]]
-BatchAxes = Sequence[int | None]
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
-
-
-class KernelPath(NamedTuple):
-    function: Function
-    load_failure: Callable[[], str | None]
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Paths:
-    """The ways to compute one function from arrays to a list of arrays."""
-
-    name: str
-    # Gives results of the right types, and is far quicker to trace than `portable` may be.
-    outline: Function
-    portable: Function
-    kernels: Mapping[str, KernelPath]  # by platform
-    kernel_required: bool
-    # Whether JAX's own transforms may take `portable` apart.
-    transparent: bool
-    # Each set of arguments, by position, in which the function is linear.
-    linear_in: tuple[frozenset[int], ...] = ()
-
-    def __repr__(self) -> str:
-        return self.name
-
-    def vmap(self, axes: BatchAxes) -> "Paths":
-        over = functools.partial(jax.vmap, in_axes=tuple(axes))
-        return dataclasses.replace(
-            self,
-            outline=over(self.outline),
-            portable=over(self.portable),
-            kernels={p: k._replace(function=over(k.function)) for p, k in self.kernels.items()},
-        )
 
 
 def apply(paths: Paths, derivative: Derivative, *args: Array) -> list[Array]:
@@ -75,8 +39,8 @@ def apply_linear(
 
 
 def checkable(results: Iterable[Array]) -> list[Array]:
-    """`checkify` looks for NaN only after JAX's own arithmetic. XLA removes this product."""
-    return [x * 1 if is_float(x) else x for x in results]
+    """`checkify` looks for NaN only after JAX's own arithmetic. XLA removes this difference."""
+    return [x - 0 if is_float(x) else x for x in results]
 
 
 def pick(values: Iterable[Any], chosen: Iterable[bool]) -> list[Any]:
@@ -89,58 +53,11 @@ def put(values: Iterable[Any], chosen: Iterable[bool], new: Iterable[Any]) -> li
     return [next(new) if is_chosen else old for old, is_chosen in zip(values, chosen, strict=True)]
 
 
-def _is_on_one_device(module: mlir.ModuleContext) -> bool:
-    """Whether each array is whole on its device. XLA would gather any other for an FFI call."""
-    context = module.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        sizes = context.mesh.shape.items()
-        return all(size == 1 or axis in context.manual_axes for axis, size in sizes)
-    return context.num_devices == 1
-
-
-@functools.cache
-def _warn_once(platform: str, failure: str) -> None:
-    warnings.warn(
-        f"jaxops runs its slower portable path, as its {platform.upper()} kernels did not load: "
-        f"{failure}. Reinstall it with a C++ compiler present; to work inside a checkout, "
-        f"install with `pip install -e .`.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-
-
-def native_refusal(name: str, cause: str) -> NotImplementedError:
-    return NotImplementedError(f"{name}: implementation='native' {cause}; use None or 'xla'")
-
-
-def _choose_path(paths: Paths, module: mlir.ModuleContext, platform: str | None) -> Function:
-    if not paths.kernels:
-        return paths.portable
-    # Under `compute_on("device_host")`, a GPU's program lowers for the CPU but lacks its kernels.
-    kernel = paths.kernels.get(platform) if platform and platform in module.platforms else None
-    exporting = module.lowering_parameters.for_export
-    if paths.kernel_required:
-        if exporting:
-            raise native_refusal(paths.name, "cannot be exported")
-        if kernel is None:
-            platforms = " or ".join(map(str.upper, paths.kernels))
-            raise native_refusal(paths.name, f"runs only on a {platforms}")
-        if failure := kernel.load_failure():
-            raise native_refusal(paths.name, f"needs the kernels, which did not load: {failure}")
-        return kernel.function
-    if kernel is None or exporting or not _is_on_one_device(module):
-        return paths.portable
-    if failure := kernel.load_failure():
-        _warn_once(platform, failure)
-        return paths.portable
-    return kernel.function
-
-
 def _lower(
     ctx: mlir.LoweringRuleContext, *args: Any, platform: str | None, paths: Paths, **_: Any
 ) -> Any:
-    function = _choose_path(paths, ctx.module_context, platform)
-    target = Target(platform, is_differentiated=False)
+    function, is_partitioned = choose_path(paths, ctx, platform)
+    target = Target(platform, is_differentiated=False, is_partitioned=is_partitioned)
     # The caller's `enable_x64` may have ended, and float32 is accumulated in float64 without it.
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     accumulates = target.is_cpu_or_gpu and any(jnp.issubdtype(a.dtype, jnp.floating) for a in avals)
@@ -267,14 +184,10 @@ def _linear_batch(
         # A shared weight: transposed in the open, its gradient is one contraction over the batch.
         results = paths.vmap(axes).portable(*args)
     else:
-        linear = jax.vmap(lambda *xs: xs[n_fixed:], tuple(axes))(*args)
-        n_results = len(jax.eval_shape(paths.vmap(axes).outline, *args))
-        results = apply_linear(
-            paths.vmap(axes[:n_fixed] + [0] * len(linear)),
-            transposed.vmap(axes[:n_fixed] + [0] * n_results),
-            args[:n_fixed],
-            linear,
-        )
+        batched, is_shared = paths.vmap(axes), [axis is None for axis in axes[n_fixed:]]
+        n_results = len(jax.eval_shape(batched.outline, *args))
+        summing = transposed.vmap_and_sum(axes[:n_fixed] + [0] * n_results, is_shared)
+        results = apply_linear(batched, summing, args[:n_fixed], args[n_fixed:])
     return results, [0] * len(results)
 
 

@@ -1,11 +1,12 @@
 """Keeps the sharding in JAX's types out of the ops' rules."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 Spec = tuple[Any, ...]  # the mesh axes of each array axis
 
@@ -20,19 +21,81 @@ def reduced_spec(spec: Spec, axes: Sequence[int], keepdims: bool) -> Spec:
     return tuple(names for axis, names in enumerate(spec) if axis not in axes)
 
 
+def are_whole(spec: Spec, axes: Iterable[int]) -> bool:
+    return not any(spec[axis] for axis in axes)
+
+
+def broadcast_spec(spec: Spec, array: Array | None) -> Spec:
+    """The spec of an array that broadcasts to one of `spec`."""
+    shape = () if array is None else array.shape
+    trailing = spec[len(spec) - len(shape) :]
+    return tuple(None if size == 1 else names for size, names in zip(shape, trailing, strict=True))
+
+
+def explicit_mesh(types: Iterable[Any]) -> AbstractMesh | None:
+    meshes = (type_.sharding.mesh for type_ in types)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+class Shards(NamedTuple):
+    """How to shard a function's arrays so that each device can run it on its own part."""
+
+    arguments: Sequence[Spec]
+    results: Sequence[Spec]
+
+
+def on_each_shard(
+    function: Callable[..., Sequence[Array]], shards: Shards, mesh: AbstractMesh, due: Sequence[Any]
+) -> Callable[..., list[Array]]:
+    """`function` under `shard_map`, with results of the types that are `due`.
+
+    The axes that `vmap` has put in front stay sharded as they are. A result is summed over the mesh
+    axes that it lacks: it is the gradient of something that the devices share.
+    """
+
+    def with_batch(type_: Any, spec: Spec) -> PartitionSpec:
+        return PartitionSpec(*type_.sharding.spec[: type_.ndim - len(spec)], *spec)
+
+    def names_in(*specs: PartitionSpec) -> set[Any]:
+        return set(jax.tree.leaves([tuple(spec) for spec in specs]))
+
+    def mapped(*arrays: Array) -> list[Array]:
+        in_specs = tuple(map(with_batch, map(jax.typeof, arrays), shards.arguments))
+        out_specs = list(map(with_batch, due, shards.results))
+
+        def run(*parts: Array) -> list[Array]:
+            lacking = (tuple(sorted(names_in(*in_specs) - names_in(spec))) for spec in out_specs)
+            return list(map(lax.psum, function(*parts), lacking))
+
+        with jax.sharding.use_abstract_mesh(mesh):
+            each = jax.shard_map(run, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+            results = each(*jax.reshard(arrays, in_specs))
+            return jax.reshard(results, [type_.sharding.spec for type_ in due])
+
+    return mapped
+
+
+def shard_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
+    """Within `on_each_shard`, the shape of one device's part of an array. Elsewhere, `shape`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    sizes = {name: mesh.shape[name] for name in mesh.manual_axes}
+    parts = [math.prod(sizes.get(name, 1) for name in jax.tree.leaves(names)) for names in spec]
+    return tuple(size // count for size, count in zip(shape, parts, strict=True))
+
+
+def _varying(array: Array) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
 def vary_alike(arrays: Sequence[Array], others: Sequence[Array] = ()) -> list[Array]:
     """Under `shard_map`, make `arrays` vary over each axis that they or `others` vary over.
 
     The cast transposes to the `psum` that the gradient of a replicated argument needs.
     """
-
-    def varying(array: Array) -> frozenset[Any]:
-        return jax.typeof(array).manual_axis_type.varying
-
-    every = frozenset().union(*map(varying, [*arrays, *others]))
+    every = frozenset().union(*map(_varying, [*arrays, *others]))
     return [
         lax.pcast(array, tuple(sorted(missing)), to="varying")
-        if (missing := every - varying(array))
+        if (missing := every - _varying(array))
         else array
         for array in arrays
     ]
@@ -47,12 +110,11 @@ def with_result_specs(
     function runs with those axes set to Auto.
     """
 
-    def typed(*arrays: Array) -> list[Array]:
+    def typed(*arrays: Array, **options: Any) -> list[Array]:
         def run(*arrays: Array) -> list[Array]:
-            return vary_alike(function(*arrays), arrays)
+            return vary_alike(function(*arrays, **options), arrays)
 
-        meshes = (jax.typeof(array).sharding.mesh for array in arrays)
-        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        mesh = explicit_mesh(map(jax.typeof, arrays))
         if mesh is None:
             return run(*arrays)
         shardings = [PartitionSpec(*spec) for spec in specs]

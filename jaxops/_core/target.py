@@ -1,4 +1,4 @@
-"""What a portable rule is being traced for, which decides the form that it takes.
+"""What a rule is being traced for, which decides the form that it takes.
 
 A rule never branches on its data: that stops fusion, and makes each device wait for the others.
 """
@@ -15,6 +15,8 @@ class Target:
     # Whether JAX is to differentiate or transpose the rule. It must then be made of ops that allow
     # it, and recompute the residuals that have derivatives.
     is_differentiated: bool
+    # Whether a kernel is being traced for a program that XLA will split over devices.
+    is_partitioned: bool = False
 
     @property
     def is_gpu(self) -> bool:

@@ -85,7 +85,7 @@ class Slices:
 
     def spread(self, values: Array) -> Array:
         kept = values if self.keepdims else jnp.expand_dims(values, self.axes)
-        return self.keep(jnp.broadcast_to(kept, self.shape))
+        return self.keep(jnp.broadcast_to(_for_spreading(kept), self.shape)).astype(values.dtype)
 
     def size(self, dtype: DTypeLike) -> Array:
         if self.mask is None:
@@ -127,11 +127,13 @@ class Slices:
 
     def product(self, x: Array) -> Array:
         x = self.keep(x, 1)
-        if jnp.issubdtype(x.dtype, jnp.integer):
+        if jnp.issubdtype(x.dtype, jnp.integer) or self.view.length == 1:
             return jnp.prod(x, self.axes, keepdims=self.keepdims)
         return SplitProduct(x, self.axes).whole().value().reshape(self.result_shape)
 
     def product_of_others(self, x: Array, factor: Array) -> Array:
+        if self.view.length == 1:
+            return self.keep(factor)
         if not current_target().is_differentiated:
             others = SplitProduct(self.keep(x, 1), self.axes).without_each()
             return others.times(others.of(self.keep(factor))).value()
@@ -166,8 +168,7 @@ class Segments:
     def spread(self, values: Array) -> Array:
         if self.num_segments == 0:
             return jnp.zeros(self.ids.shape + values.shape[1:], values.dtype)
-        # Forward mode transposes this into a scatter, which would drift in float32.
-        table = to_accumulator(values) if current_target().is_differentiated else values
+        table = _for_spreading(values)
         rows = table.at[self.ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         return rows.astype(values.dtype)
 
@@ -227,6 +228,11 @@ class Segments:
         scan_axis = ScanAxis(0, boundaries=self._as_column(boundaries))
         others = _product_of_others(scan_axis, self.keep(x, 1)[order], self.keep(factor)[order])
         return others[jnp.zeros_like(order).at[order].set(lax.iota(np.int32, order.shape[0]))]
+
+
+def _for_spreading(values: Array) -> Array:
+    """Forward mode transposes a spread into a sum, which would drift in float32."""
+    return to_accumulator(values) if current_target().is_differentiated else values
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:

@@ -45,8 +45,6 @@ class Reducer:
     is_linear: ClassVar[bool] = False
     # Whether the value is one of the elements, so that an empty segment needs `default_fill`.
     is_extreme: ClassVar[bool] = False
-    # Whether the portable rules are simple enough for XLA to fuse a cast into them at full speed.
-    fuses_well: ClassVar[bool] = True
     # A value that changes nothing when it joins a group, if there is one.
     neutral: ClassVar[float | None] = None
     # (groups, x, x's tangent) -> the value's tangent, where `backward` is not linear in form.
@@ -123,7 +121,6 @@ class SqrtN(Mean):
 class Product(Reducer):
     name = "prod"
     keeps_integers = True
-    fuses_well = False
     neutral = 1
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:

@@ -25,7 +25,8 @@ if(JAXOPS_SANITIZE)
 endif()
 
 include_directories(.)
-add_library(runtime OBJECT runtime/call.cc runtime/handler.cc runtime/team.cc)
+add_library(runtime OBJECT runtime/batch.cc runtime/call.cc runtime/handler.cc
+  runtime/scratch.cc runtime/team.cc)
 target_include_directories(runtime SYSTEM PRIVATE "${JAXLIB}/include")
 
 # A library for each instruction set, so that the linker cannot mix their inline functions.
@@ -41,11 +42,11 @@ endfunction()
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" IS_X86_64)
 if(IS_X86_64)
-  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
 endif()
 if(IS_X86_64 AND NOT JAXOPS_SANITIZE)
   # Few x86-64 processors lack AVX2, so this one is built for a short install.
-  add_kernels(baseline -O1)
+  add_kernels(baseline -O1 -DJAXOPS_SHORT_BUILD)
 else()
   add_kernels(baseline)
 endif()

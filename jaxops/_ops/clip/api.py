@@ -12,7 +12,7 @@ from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast
 from jaxops._core.backends import Contract, Definition
 from jaxops._core.dtypes import compute_dtype, promoted_dtype
 from jaxops._core.op import Implementation, Op, Request, public_bp
-from jaxops._ops.clip.contract import ClipOptions, GlobalNormContract
+from jaxops._ops.clip.contract import ClipContract, ClipOptions, GlobalNormContract
 from jaxops._ops.clip.cpu import CpuClip
 from jaxops._ops.clip.xla import PortableClip, PortableGlobalClip, PortableGlobalNorm
 
@@ -42,7 +42,7 @@ def _checked_leaves(check: Arguments, tree: Any) -> list[Operand]:
 
 
 class ClipByNorm(Op[ClipOptions]):
-    definition = Definition(Contract(), PortableClip(), {"cpu": CpuClip()})
+    definition = Definition(ClipContract(), PortableClip(), {"cpu": CpuClip()})
 
     def __init__(self, name: str, averages: bool, doc: str) -> None:
         super().__init__(name, doc)

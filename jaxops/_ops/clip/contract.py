@@ -2,14 +2,21 @@
 
 from typing import NamedTuple
 
+from jax import Array
+
 from jaxops._core.backends import ArrayType, Contract
 from jaxops._core.dtypes import compute_dtype, promoted_dtype
-from jaxops._core.sharding import Spec
+from jaxops._core.sharding import Spec, are_whole, spec_of
 
 
 class ClipOptions(NamedTuple):
     axes: tuple[int, ...]
     averages: bool  # whether the bound is on the norm divided by the slice's size
+
+
+class ClipContract(Contract[ClipOptions]):
+    def shard_specs(self, options: ClipOptions, x: Array, bound: Array) -> list[Spec] | None:
+        return [spec_of(x), ()] if are_whole(spec_of(x), options.axes) else None
 
 
 class GlobalNormContract(Contract[None]):

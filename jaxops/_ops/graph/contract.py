@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxops._core.backends import ArrayType, Contract
-from jaxops._core.dtypes import Dtypes, compute_dtype, promoted_dtype
-from jaxops._core.sharding import Spec
+from jaxops._core.dtypes import Dtypes
+from jaxops._core.sharding import Spec, spec_of
 from jaxops._numerics.reducers import Reducer
 
 
@@ -38,8 +38,8 @@ class GraphContract(Contract[GraphOptions]):
     def output_spec(self, options: GraphOptions, data: Spec, *others: Any) -> Spec:
         return (None, *data[1:])
 
-
-def in_compute_dtype(data: Array, weights: Array | None) -> tuple[Array, Array | None]:
-    """The data, and the weights as a vector."""
-    dtype = compute_dtype(promoted_dtype(data, weights))
-    return data.astype(dtype), None if weights is None else weights.astype(dtype).ravel()
+    def shard_specs(self, options: GraphOptions, data: Array, *others: Any) -> list[Spec] | None:
+        of_edges = [spec_of(array) for array in others if array is not None]
+        if spec_of(data)[0] or any(map(any, of_edges)):
+            return None
+        return [spec_of(data), *[()] * len(others)]

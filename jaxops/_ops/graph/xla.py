@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
+from jaxops._core.dtypes import compute_dtype
+from jaxops._core.target import current_target
 from jaxops._numerics.floats import computed_once, guarded_dot, unshared, upcast
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import Sum
-from jaxops._ops.graph.contract import GraphOptions, in_compute_dtype
+from jaxops._ops.graph.contract import GraphOptions
 from jaxops._ops.segment.fill import fill_gradient, filled
 
 
@@ -27,18 +29,23 @@ class _Graph:
         targets: Array,
         weights: Array | None,
     ) -> None:
-        num_segments = options.num_segments
-        if options.reducer.is_extreme:
-            data, weights = jax.tree.map(computed_once, (data, weights))
-        data, weights = in_compute_dtype(data, weights)
+        num_segments, dtype = options.num_segments, compute_dtype(options.dtypes.promoted)
         sources, targets = sources.ravel(), targets.ravel()
         kept = (sources >= 0) & (sources < data.shape[0])
         kept &= (targets >= 0) & (targets < num_segments)
         self.sources = Segments(jnp.where(kept, sources, -1), data.shape[0], data.ndim)
         self.targets = Segments(jnp.where(kept, targets, -1), num_segments, data.ndim)
-        self.rows, self.weights = self.sources.spread(data), weights
+        if not options.reducer.is_extreme:
+            rows = self.sources.spread(data)
+        elif current_target().platform == "cpu":  # it writes out the rows in any case
+            rows = computed_once(self.sources.spread(data))
+        else:
+            rows = self.sources.spread(computed_once(data))
+        self.rows, self.weights = rows.astype(dtype), None
         if weights is not None:
-            self.weights = self.targets.keep(jnp.expand_dims(weights, range(1, data.ndim)))
+            weights = computed_once(weights) if options.reducer.is_extreme else weights
+            column = jnp.expand_dims(weights.astype(dtype).ravel(), range(1, data.ndim))
+            self.weights = self.targets.keep(column)
 
     def messages(self) -> Array:
         return self.rows if self.weights is None else self.rows * self.weights
@@ -87,6 +94,31 @@ class PortableGraph(Portable[GraphOptions]):
             dweights = guarded_dot(lambda x: x.sum(range(1, x.ndim)), dmessages, rows)
             dweights = dweights.reshape(weights.shape)
         return ddata, None, None, dweights, fill_gradient(residuals, fill, grad)
+
+    def shared_gradient(
+        self,
+        options: GraphOptions,
+        rank: int,
+        grad: Array,
+        residuals: Residuals,
+        data: Array,
+        *edges: Any,
+    ) -> Array:
+        """What the edges of all the examples send back goes into one table."""
+
+        def sent_back(grad: Array, residuals: Residuals, *edges: Any) -> tuple[Any, ...]:
+            graph = _Graph(options, data, *edges)
+            pulled = options.reducer.backward(
+                graph.targets, graph.messages(), upcast(grad), residuals
+            )
+            return graph.sources.ids, pulled, graph.weights
+
+        for _ in range(rank):
+            sent_back = jax.vmap(sent_back)
+        ids, dmessages, weights = jax.tree.map(
+            lambda x: lax.collapse(x, 0, rank + 1), sent_back(grad, residuals, *edges[:3])
+        )
+        return guarded_dot(Segments(ids, data.shape[0], data.ndim).sum, dmessages, weights)
 
     def tangent(
         self, options: GraphOptions, tangents: Sequence[Any], *operands: Any

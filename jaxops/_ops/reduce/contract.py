@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxops._core.backends import ArrayType, Contract
 from jaxops._core.dtypes import sum_dtype
-from jaxops._core.sharding import Spec, reduced_spec
+from jaxops._core.sharding import Spec, are_whole, broadcast_spec, reduced_spec, spec_of
 from jaxops._numerics.groups import Slices
 from jaxops._numerics.reducers import Reducer
 
@@ -34,6 +34,12 @@ class ReductionContract(Contract[ReductionOptions]):
 
     def output_spec(self, options: ReductionOptions, x: Spec, mask: Spec | None) -> Spec:
         return reduced_spec(x, options.axes, options.keepdims)
+
+    def shard_specs(
+        self, options: ReductionOptions, x: Array, mask: Array | None
+    ) -> list[Spec] | None:
+        spec = spec_of(x)
+        return [spec, broadcast_spec(spec, mask)] if are_whole(spec, options.axes) else None
 
     def is_linear(self, options: ReductionOptions) -> bool:
         return options.reducer.is_linear

@@ -6,9 +6,7 @@ from jax import Array
 
 from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cpu_library import CpuKernel
-from jaxops._core.dtypes import is_half
 from jaxops._core.kernel_call import call_kernel, can_count
-from jaxops._numerics.floats import upcast
 from jaxops._numerics.groups import Slices
 from jaxops._numerics.reducers import Reducer
 from jaxops._ops.reduce.contract import ReductionOptions
@@ -28,7 +26,7 @@ _WITH_KERNELS = {
 
 
 def _masked_data(reducer: Reducer, slices: Slices, x: Array) -> Array:
-    return slices.view.for_kernel(slices.keep(upcast(x), reducer.neutral or 0))
+    return slices.view.for_kernel(slices.keep(x, reducer.neutral or 0))
 
 
 class CpuReduction(CpuKernel[ReductionOptions]):
@@ -40,8 +38,7 @@ class CpuReduction(CpuKernel[ReductionOptions]):
         )
 
     def is_faster(self, options: ReductionOptions, x: Array, mask: Array | None) -> bool:
-        xla_saves_a_copy = is_half(x) and options.reducer.fuses_well
-        return not xla_saves_a_copy and options.slices(x).view.length != 1
+        return options.slices(x).view.length != 1
 
     def forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
         slices, reducer = options.slices(x, mask), options.reducer
@@ -62,7 +59,7 @@ class CpuReduction(CpuKernel[ReductionOptions]):
         mask: Array | None,
     ) -> Gradients:
         slices, reducer = options.slices(x, mask), options.reducer
-        data, per_slice = _masked_data(reducer, slices, x), {"grad": upcast(grad), **residuals}
+        data, per_slice = _masked_data(reducer, slices, x), {"grad": grad, **residuals}
         operands = {
             key: array.reshape(slices.view.slices_shape) for key, array in per_slice.items()
         }

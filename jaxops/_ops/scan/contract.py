@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+from jax import Array
+
 from jaxops._core.backends import Contract
+from jaxops._core.sharding import Spec, are_whole, spec_of
 from jaxops._ops.scan.monoids import Monoid
 
 
@@ -14,5 +17,8 @@ class ScanOptions(NamedTuple):
 
 
 class ScanContract(Contract[ScanOptions]):
+    def shard_specs(self, options: ScanOptions, x: Array, ids: Array | None) -> list[Spec] | None:
+        return [spec_of(x), ()] if are_whole(spec_of(x), options.axes) else None
+
     def is_linear(self, options: ScanOptions) -> bool:
         return options.monoid.is_linear

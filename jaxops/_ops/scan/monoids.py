@@ -26,6 +26,10 @@ class Monoid:
     def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
         raise NotImplementedError
 
+    def backward_of_one(self, x: Array, grad: Array) -> Array:
+        """For sequences of one element, each of which is its own scan."""
+        return grad
+
 
 class Sum(Monoid):
     name = "cumsum"
@@ -90,6 +94,9 @@ class LogSumExp(Monoid):
         if current_target().is_gpu:  # float64 would move more bytes than plain JAX's scan does
             return pull(grad / totals)
         return guarded_sum(pull, grad / totals)
+
+    def backward_of_one(self, x: Array, grad: Array) -> Array:
+        return grad * jnp.where(jnp.isnan(x), x, (x != -jnp.inf).astype(x.dtype))
 
 
 def _peaks_and_rest(scan_axis: ScanAxis, x: Array) -> tuple[Array, Array]:

@@ -25,13 +25,18 @@ def _lay_out(options: ScanOptions, x: Array, ids: Array | None) -> tuple[View, S
 class PortableScan(Portable[ScanOptions]):
     def forward(self, options: ScanOptions, x: Array, ids: Array | None) -> Results:
         view, scan_axis, data = _lay_out(options, x, ids)
-        return view.restore(options.monoid.forward(scan_axis, data)), {}
+        scanned = data if view.length == 1 else options.monoid.forward(scan_axis, data)
+        return view.restore(scanned), {}
 
     def backward(
         self, options: ScanOptions, grad: Array, residuals: Residuals, x: Array, ids: Array | None
     ) -> Gradients:
         view, scan_axis, data = _lay_out(options, x, ids)
-        dx = options.monoid.backward(scan_axis, data, view.merge(upcast(grad)))
+        monoid, grad = options.monoid, view.merge(upcast(grad))
+        if view.length == 1:
+            dx = monoid.backward_of_one(data, grad)
+        else:
+            dx = monoid.backward(scan_axis, data, grad)
         return view.restore(scan_axis.backwards().shift(dx, 0) if options.exclusive else dx), None
 
     def tangent(

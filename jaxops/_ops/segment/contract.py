@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
 from jaxops._core.backends import ArrayType, Contract
 from jaxops._core.dtypes import compute_dtype
-from jaxops._core.sharding import Spec
+from jaxops._core.sharding import Spec, are_whole, spec_of
 from jaxops._numerics.reducers import Reducer
 
 
@@ -33,6 +34,11 @@ class SegmentContract(Contract[SegmentOptions]):
     def output_spec(self, options: SegmentOptions, data: Spec, ids: Spec, fill: Any) -> Spec:
         return (None, *data[len(ids) :])
 
+    def shard_specs(
+        self, options: SegmentOptions, data: Array, ids: Array, fill: Any
+    ) -> list[Spec] | None:
+        return [spec_of(data), (), ()] if are_whole(spec_of(data), range(ids.ndim)) else None
+
     def is_linear(self, options: SegmentOptions) -> bool:
         return options.reducer.is_linear
 
@@ -51,3 +57,6 @@ class SoftmaxContract(Contract[SoftmaxOptions]):
     ) -> dict[str, ArrayType]:
         """The output, before it is rounded to a half type."""
         return {"value": ArrayType(data.shape, compute_dtype(data.dtype))}
+
+    def shard_specs(self, options: SoftmaxOptions, data: Array, ids: Array) -> list[Spec] | None:
+        return [spec_of(data), ()] if are_whole(spec_of(data), range(ids.ndim)) else None

@@ -9,18 +9,16 @@ from jax import Array
 
 from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cpu_library import CpuKernel
+from jaxops._core.dtypes import compute_dtype
 from jaxops._core.kernel_call import call_kernel, can_count
-from jaxops._numerics.floats import upcast
 from jaxops._numerics.reducers import Reducer
 from jaxops._ops.segment.contract import SegmentOptions, SoftmaxOptions
 from jaxops._ops.segment.fill import fill_gradient, filled
 
 
 def as_matrix(array: Array, row_axes: int = 1) -> Array:
-    """`array` upcast, in the kernels' `(rows, width)` layout."""
-    return upcast(array).reshape(
-        math.prod(array.shape[:row_axes]), math.prod(array.shape[row_axes:])
-    )
+    """`array` in the kernels' `(rows, width)` layout."""
+    return array.reshape(math.prod(array.shape[:row_axes]), math.prod(array.shape[row_axes:]))
 
 
 def per_segment_operands(grad: Array, residuals: Residuals) -> dict[str, Array]:
@@ -81,14 +79,14 @@ class CpuSegmentReduction(CpuKernel[SegmentOptions]):
 
 
 def _softmax(
-    suffix: str, result: str, options: SoftmaxOptions, ids: Array, **arrays: Array
+    suffix: str, result: str, dtype: np.dtype, options: SoftmaxOptions, ids: Array, **arrays: Array
 ) -> Array:
     matrices = {key: as_matrix(array, ids.ndim) for key, array in arrays.items()}
     like = next(iter(matrices.values()))
     return call_kernel(
         ("segment_log_softmax" if options.log else "segment_softmax") + suffix,
         {**matrices, "segment_ids": ids.ravel()},
-        {result: ArrayType(like.shape, like.dtype)},
+        {result: ArrayType(like.shape, dtype)},
         num_segments=options.num_segments,
     )[result]
 
@@ -98,11 +96,13 @@ class CpuSoftmax(CpuKernel[SoftmaxOptions]):
         return can_count(ids.size)
 
     def forward(self, options: SoftmaxOptions, data: Array, ids: Array) -> Results:
-        value = _softmax("", "value", options, ids, x=data).reshape(data.shape)
+        value = _softmax("", "value", compute_dtype(data.dtype), options, ids, x=data).reshape(
+            data.shape
+        )
         return value, {"value": value}
 
     def backward(
         self, options: SoftmaxOptions, grad: Array, residuals: Residuals, data: Array, ids: Array
     ) -> Gradients:
-        dx = _softmax("_bp", "dx", options, ids, value=residuals["value"], grad=grad)
+        dx = _softmax("_bp", "dx", data.dtype, options, ids, value=residuals["value"], grad=grad)
         return dx.reshape(data.shape), None

@@ -1,5 +1,4 @@
 // The kernels of gather_segment_reduce, which compute each message where it is used.
-// The examples of a batch may share their data.
 #include "rules/reducers.h"
 #include "segment/runner.h"
 
@@ -17,7 +16,6 @@ class Edges {
     if (by_source.batch != by_target.batch || by_source.rows != by_target.rows) {
       refuse("source_ids", "and segment_ids differ in shape");
     }
-    data_examples = data.shared_examples(2, source_ids, 1);
     if (by_source.keeps_all() && by_target.keeps_all()) return;
     const int64_t count = by_source.all_rows();
     int32_t *sources = sources_.reserve(count), *targets = targets_.reserve(count);
@@ -39,7 +37,6 @@ class Edges {
   }
 
   const Buffer& data;
-  std::vector<int64_t> data_examples;  // which of the data's each example reads
   Segments by_source, by_target;
 
  private:
@@ -75,36 +72,37 @@ struct WeightedMean : Mean<M> {
 template <class M>
 struct Messages {
   JAXOPS_USING_MATH;
+  using Input = typename M::Input;
 
   Messages(const Call& call, const Edges& edges)
       : sources(edges.by_source),
-        data_examples(edges.data_examples.data()),
-        data(edges.data.as<T>({edges.data.leading(2), sources.num_segments, sources.width})),
-        weights(call.has_operand("weights") ? call.operand("weights").as<T>({sources.all_rows()})
-                                            : nullptr) {}
+        data(pointer_to<Input>(edges.data, edges.source_elements(), sources.width)),
+        has_weights(call.has_operand("weights")),
+        weights(has_weights ? pointer_to<Input>(call.operand("weights"), sources.all_rows())
+                            : Input()) {}
 
-  const T* source_row(int64_t example, int64_t edge) const {
-    return data +
-           (data_examples[example] * sources.num_segments + sources.ids[edge]) * sources.width;
+  Input source_row(int64_t example, int64_t edge) const {
+    return data + (example * sources.num_segments + sources.ids[edge]) * sources.width;
   }
-  T weight(int64_t edge) const { return weights ? weights[edge] : 1; }
+  T weight(int64_t edge) const { return has_weights ? load<1>(weights + edge)[0] : 1; }
 
   auto row(int64_t example, int64_t edge) const {
     return [row = source_row(example, edge), weight = weight(edge)](int64_t, int64_t offset) {
-      return Weighted<M>{X::load(row + offset), weight};
+      return Weighted<M>{load<M::N>(row + offset), weight};
     };
   }
   void prefetch_ids(int64_t edge) const {
     prefetch_near(sources.ids + edge, 0);
-    if (weights) prefetch_near(weights + edge, 0);
+    if (has_weights) prefetch_near(weights + edge, 0);
   }
   void prefetch(int64_t example, int64_t edge) const {
     jaxops::prefetch(source_row(example, edge), sources.width);
   }
 
   Segments sources;
-  const int64_t* data_examples;
-  const T *data, *weights;
+  Input data;
+  bool has_weights;
+  Input weights;
 };
 
 // What each kept edge sends back to its source: its message's gradient, times its weight.
@@ -161,18 +159,18 @@ struct DataGradientSum : WeightedSum<M> {
 template <template <class> class ReducerFor>
 void gather_and_reduce(const Call& call, Variant variant) {
   const Edges edges(call);
-  dispatch_on_width<ReducerFor>(
-      call, edges.data.dtype, edges.by_target.width, [&](auto math, Team& team) {
-        using M = decltype(math);
-        const BoundReducer<ReducerFor<M>> bound(call, {variant, kSegments}, kNotStored,
-                                                edges.target_elements());
-        SegmentRunner(team, bound, edges.by_target, Messages<M>(call, edges)).run();
-      });
+  dispatch_on_width<ReducerFor>(call, edges.by_target.width, [&](auto math, Team& team) {
+    using M = decltype(math);
+    const BoundReducer<ReducerFor<M>> bound(call, {variant, kSegments}, kNotStored,
+                                            edges.target_elements(), edges.by_target.width);
+    SegmentRunner(team, bound, edges.by_target, Messages<M>(call, edges)).run();
+  });
 }
 
 template <class R, class F>
 void with_message_gradients(const Call& call, const Edges& edges, Team& team, F use) {
-  const BoundReducer<R> bound(call, {kUsual, kSegments}, kNotStored, edges.target_elements());
+  const BoundReducer<R> bound(call, {kUsual, kSegments}, kNotStored, edges.target_elements(),
+                              edges.by_target.width);
   const Messages<typename R::Math> messages(call, edges);
   SegmentRunner runner(team, bound, edges.by_target, messages);
   const int64_t vectors = Columns<R::Math::N>{edges.by_target.width}.vectors();
@@ -183,15 +181,14 @@ void with_message_gradients(const Call& call, const Edges& edges, Team& team, F 
 template <template <class> class ReducerFor>
 void data_gradient(const Call& call) {
   const Edges edges(call);
-  dispatch_on_width<DataGradientSum>(
-      call, edges.data.dtype, edges.by_target.width, [&](auto math, Team& team) {
-        using M = decltype(math);
-        const BoundReducer<DataGradientSum<M>> sum(call, {kUsual, kSegments}, kNotStored,
-                                                   edges.source_elements());
-        with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
-          SegmentRunner(team, sum, edges.by_source, dmessages).run();
-        });
-      });
+  dispatch_on_width<DataGradientSum>(call, edges.by_target.width, [&](auto math, Team& team) {
+    using M = decltype(math);
+    const BoundReducer<DataGradientSum<M>> sum(call, {kUsual, kSegments}, kNotStored,
+                                               edges.source_elements(), edges.by_source.width);
+    with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
+      SegmentRunner(team, sum, edges.by_source, dmessages).run();
+    });
+  });
 }
 
 // The sum of the products of each `factors(v)`, a pair of vectors, even if they overflow.
@@ -227,28 +224,37 @@ JAXOPS_INLINE T dot(int64_t vectors, Factors factors) {
 
 template <class R>
 JAXOPS_LOOP void dot_with_sources(const MessageGradients<R> dmessages, int64_t example,
-                                  int64_t begin, int64_t end, typename R::T* dweights) {
+                                  int64_t begin, int64_t end, typename R::Math::Output dweights) {
   using X = typename R::X;
+  using Total = Lanes<typename R::T, 1>;
   constexpr int N = R::Math::N;
   const Columns<N> columns{dmessages.targets.width};
   const int64_t vectors = columns.vectors(), overlap = vectors * N - columns.width;
-  const auto is_new = X::generate([](int lane) { return lane; }) >= overlap;
+  // In a narrow row, the pair at the end of an odd width has one new column, and later pairs none.
+  const X lanes = X::generate([](int lane) { return lane; });
+  const int64_t whole_pairs = columns.width / 2 * 2;
+  const auto is_new = columns.width >= N ? lanes >= overlap
+                                         : (lanes < whole_pairs) |
+                                               (lanes == (columns.width % 2 ? columns.width : -1));
   for (int64_t edge = begin; edge < end; ++edge) {
     if (N > 1 && edge + kRowsAhead < end && dmessages.targets.ids[edge + kRowsAhead] >= 0) {
       dmessages.prefetch(example, edge + kRowsAhead);
       if constexpr (kElementArrays<R> == 0) dmessages.messages.prefetch(example, edge + kRowsAhead);
     }
-    dweights[edge] = 0;
-    if (dmessages.targets.ids[edge] < 0) continue;
+    if (dmessages.targets.ids[edge] < 0) {
+      store(Total(0), dweights + edge);
+      continue;
+    }
     const auto gradient = dmessages.gradient(example, edge);
-    const auto* source = dmessages.messages.source_row(example, edge);
-    dweights[edge] = dot<typename R::T, N>(vectors, [=](int64_t v) {
-      X share = gradient(v, columns.offset(v)), row = X::load(source + columns.offset(v));
+    const auto source = dmessages.messages.source_row(example, edge);
+    const Total total = dot<typename R::T, N>(vectors, [=](int64_t v) {
+      X share = gradient(v, columns.offset(v)), row = load<N>(source + columns.offset(v));
       // An edge that falls short of the extreme may be infinite.
       if constexpr (kElementArrays<R> > 0) row = zero_unless(share != 0, row);
       if (v + 1 == vectors) share = zero_unless(is_new, share), row = zero_unless(is_new, row);
       return std::pair(share, row);
     });
+    store(total, dweights + edge);
   }
 }
 
@@ -256,9 +262,10 @@ template <template <class> class ReducerFor>
 void weights_gradient(const Call& call) {
   const Edges edges(call);
   const Segments& segments = edges.by_target;
-  dispatch_on_width<ReducerFor>(call, edges.data.dtype, segments.width, [&](auto math, Team& team) {
+  dispatch_on_width<ReducerFor>(call, segments.width, [&](auto math, Team& team) {
     using M = decltype(math);
-    auto* dweights = call.result("dweights").as<typename M::T>({segments.all_rows()});
+    const auto dweights =
+        pointer_to<typename M::Output>(call.result("dweights"), segments.all_rows());
     with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
       team.run_ranges(segments.all_rows(), segments.width, [&](int64_t first, int64_t last) {
         for_each_example(first, last, segments.rows,

@@ -64,7 +64,7 @@ class ColumnLayout {
     for (int64_t t = begin; t < end; ++t) {
       for (int64_t v = 0; v < columns.vectors(); ++v) {
         const int64_t at = start + t * stride + columns.offset(v);
-        bound.reducer.map(coefficients[v], bound.load(at)).store(bound.output + at, policy);
+        store(bound.reducer.map(coefficients[v], bound.load(at)), bound.output + at, policy);
       }
     }
   }
@@ -147,7 +147,7 @@ class RowLayout {
       // A block that was just folded is in cache, so ask for the next.
       const bool is_cached = kFolds<R> && view_.length <= 2048;
       const int64_t upcoming =
-          is_cached ? kLanes * view_.length * sizeof(typename R::T) : kPrefetchBytes;
+          is_cached ? kLanes * view_.length * item_bytes(bound.output) : kPrefetchBytes;
       for (int lane = 0; lane < slices; ++lane) {
         const Coefficients own = is_interleaved_
                                      ? interleaved(*coefficients, lane)
@@ -155,16 +155,14 @@ class RowLayout {
         const int64_t first = first_vector(starts, lane, begin), inner = view_.inner;
         for (int64_t v = 0; v < columns.vectors(); ++v) {
           const int64_t at = first + columns.offset(v) * inner;
-          bound.reducer.map(own, bound.load(at, upcoming)).store(bound.output + at, policy);
+          store(bound.reducer.map(own, bound.load(at, upcoming)), bound.output + at, policy);
         }
       }
       return;
     }
     for (int64_t t = begin; t < end; ++t) {
-      const X outputs = bound.reducer.map(*coefficients, gather(starts, t));
-      for (int lane = 0; lane < slices; ++lane) {
-        bound.output[starts[lane] + t * view_.inner] = outputs[lane];
-      }
+      scatter(bound.reducer.map(*coefficients, gather(starts, t)), bound.output + t * view_.inner,
+              [&](int lane) { return starts[lane]; });
     }
   }
 
@@ -211,8 +209,8 @@ class RowLayout {
 
   auto gather(const Starts& starts, int64_t t) const {
     return generate_fields<typename R::Elements>([&](int i) {
-      const auto* row = bound_.elements[i] + t * view_.inner;
-      return X::generate([&](int lane) { return row[starts[lane]]; });
+      return jaxops::gather(bound_.elements[i] + t * view_.inner,
+                            [&](int lane) { return starts[lane]; });
     });
   }
 
@@ -245,7 +243,7 @@ void run_layout(Team& team, const R& reducer, const Layout& layout, int64_t leng
   const int64_t cost = layout.slices_per_block() * (std::min(length, piece) + 4);
 
   if (pieces <= 1) {  // each block is still in cache when it is mapped
-    return team.run_ranges(layout.blocks(), cost, [&](int64_t first, int64_t last) {
+    return team.run_independent(layout.blocks(), cost, [&](int64_t first, int64_t last) {
       const Scratch<State> states(vectors);
       const Scratch<Coefficients> coefficients(vectors);
       for (int64_t block = first; block < last; ++block) {
@@ -306,7 +304,7 @@ template <template <class> class ReducerFor>
 void reduce_slices(const Call& call, Variant variant) {
   const Buffer& x = call.operand("x");
   const View view(x);
-  dispatch<ReducerFor>(call, x.dtype, [&](auto math, Team& team) {
+  dispatch<ReducerFor>(call, [&](auto math, Team& team) {
     using R = ReducerFor<decltype(math)>;
     const BoundReducer<R> bound(call, {variant, kSlices}, view.elements(), view.slices());
     run_slices(team, bound, view);

@@ -11,8 +11,8 @@ namespace {
 constexpr float kHarmlessGrowth = 400;
 
 // An upper bound on the logarithm of any product of a slice's elements.
-struct Growth : Reducer<Math<float, kLanes, false>> {
-  using Math = jaxops::Math<float, kLanes, false>;
+struct Growth : Reducer<Math<AnyFloat32, kLanes, false>> {
+  using Math = jaxops::Math<AnyFloat32, kLanes, false>;
   using T = float;
   using X = Math::X;
   using State = X;
@@ -30,14 +30,14 @@ struct Growth : Reducer<Math<float, kLanes, false>> {
   std::atomic<bool>* is_harmful;
 };
 
-JAXOPS_LOOP bool has_nan(const float* values, int64_t count) {
-  if (count < kLanes) return std::any_of(values, values + count, [](float x) { return x != x; });
-  const Columns<kLanes> columns{count};
+JAXOPS_LOOP bool has_nan(const Flexible<const float> values, int64_t count) {
   Lanes<uint32_t, kLanes> found = 0;
-  for (int64_t v = 0; v < columns.vectors(); ++v) {
-    prefetch_near(values + columns.offset(v), kPrefetchBytes);
-    found = found | is_nan(Lanes<float, kLanes>::load(values + columns.offset(v)));
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) {
+    prefetch_near(values + at, kPrefetchBytes);
+    found = found | is_nan(load<kLanes>(values + at));
   }
+  for (; at < count; ++at) found = found | is_nan(load<1>(values + at))[0];
   return any(found);
 }
 
@@ -56,7 +56,7 @@ bool underflow_can_show(const Call& call, std::string_view factors, bool zero_er
 
   for (const Buffer& operand : call.operands) {
     if (!zero_erases_nan || is_harmful) break;
-    const float* values = operand.as<float>({operand.leading(0)});
+    const auto values = pointer_to<Flexible<const float>>(operand, operand.leading(0));
     team.run_ranges(operand.leading(0), 1, [&](int64_t first, int64_t last) {
       if (has_nan(values + first, last - first)) is_harmful = true;
     });

@@ -2,19 +2,17 @@
 #pragma once
 
 #include "rules/reducer_base.h"
-#include "simd/caches.h"
-#include "simd/columns.h"
 
 namespace jaxops {
 
 template <class R>
-using ElementArrays = ArraysOf<typename R::Elements, const typename R::T>;
+using ElementArrays = ArraysOf<typename R::Elements, typename R::Math::Input>;
 
 template <class R>
 JAXOPS_INLINE typename R::Elements load_elements(const ElementArrays<R>& arrays, int64_t at,
                                                  int64_t upcoming = kPrefetchBytes) {
   return generate_fields<typename R::Elements>([&](int i) {
-    const auto values = R::X::load(arrays[i] + at);
+    const auto values = load<R::Math::N>(arrays[i] + at);
     if (R::Math::N > 1) prefetch_near(arrays[i] + at, upcoming);
     return values;
   });
@@ -25,19 +23,22 @@ constexpr int64_t kNotStored = -1;
 
 template <class R>
 struct BoundReducer {
-  using T = typename R::T;
+  using M = typename R::Math;
   using X = typename R::X;
   using GroupInputs = typename R::GroupInputs;
   using GroupResults = typename R::GroupResults;
 
-  BoundReducer(const Call& call, Settings settings, int64_t n_elements, int64_t n_groups)
-      : group_inputs(operands_of<GroupInputs, T>(call, n_groups)),
-        group_results(results_of<GroupResults, T>(call, n_groups)) {
+  // A vector of elements or of groups lies within a row of `width`.
+  BoundReducer(const Call& call, Settings settings, int64_t n_elements, int64_t n_groups,
+               int64_t width = kLanes)
+      : group_inputs(operands_of<GroupInputs, M>(call, n_groups, width)),
+        group_results(results_of<GroupResults, M>(call, n_groups, width)) {
     R::read_options(call, settings);
     reducer = make_reducer<R>(settings);
     if (n_elements == kNotStored) return;
-    elements = operands_of<typename R::Elements, T>(call, n_elements);
-    if (kMaps<R>) output = call.result(R::kOutput).template as<T>({n_elements});
+    elements = operands_of<typename R::Elements, M>(call, n_elements, width);
+    if (kMaps<R>)
+      output = pointer_to<typename M::Output>(call.result(R::kOutput), n_elements, width);
   }
 
   auto load(int64_t at, int64_t upcoming = kPrefetchBytes) const {
@@ -47,16 +48,20 @@ struct BoundReducer {
   // Finishes the groups from `at` on, of which only the first `count` need exist.
   typename R::Coefficients finish(const typename R::State& state, int64_t at,
                                   int count = R::Math::N) const {
-    const bool is_whole = count == R::Math::N;
+    const auto place = [&](int lane) { return at + std::min(lane, count - 1); };
     const auto inputs = generate_fields<GroupInputs>([&](int i) {
-      const auto lane = [&](int lane) { return group_inputs[i][at + std::min(lane, count - 1)]; };
-      return is_whole ? X::load(group_inputs[i] + at) : X::generate(lane);
+      if constexpr (M::N > 1) {
+        if (count < M::N) return gather(group_inputs[i], place);
+      }
+      return jaxops::load<M::N>(group_inputs[i] + at);
     });
     GroupResults results;
     const auto coefficients = reducer.finish(state, inputs, results);
     for_each_field(results, [&](int i, const X& values) {
-      if (is_whole) return values.store(group_results[i] + at);
-      for (int lane = 0; lane < count; ++lane) group_results[i][at + lane] = values[lane];
+      if constexpr (M::N > 1) {
+        if (count < M::N) return scatter(values, group_results[i], place);
+      }
+      store(values, group_results[i] + at);
     });
     return coefficients;
   }
@@ -84,9 +89,9 @@ struct BoundReducer {
 
   R reducer;
   ElementArrays<R> elements{};
-  T* output = nullptr;
-  ArraysOf<GroupInputs, const T> group_inputs;
-  ArraysOf<GroupResults, T> group_results;
+  typename M::Output output{};
+  ArraysOf<GroupInputs, typename M::Input> group_inputs;
+  ArraysOf<GroupResults, typename M::Output> group_results;
 };
 
 }  // namespace jaxops

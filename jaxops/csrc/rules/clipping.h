@@ -51,7 +51,10 @@ struct ClipByNorm : SquaredNorm<M> {
   using GroupInputs = Bound<X>;
   using GroupResults = Nothing;
   static constexpr std::string_view kOutput = "value";
-  static constexpr auto read_options = read_clip_options;
+  static void read_options(const Call& call, Settings& settings) {
+    read_clip_options(call, settings);
+    if (M::kIsFlexible) settings.clipped_format = format_of(call.result(kOutput));
+  }
   struct Coefficients {
     X first, second;
     auto fields() { return std::tie(first, second); }
@@ -61,7 +64,10 @@ struct ClipByNorm : SquaredNorm<M> {
     return {factors.first, factors.second};
   }
   X map(const Coefficients& coefficients, const Data<X>& element) const {
-    return element.x * coefficients.first * coefficients.second;
+    const X clipped = element.x * coefficients.first * coefficients.second;
+    // Rounded to the nearest, a half type could exceed the bound.
+    if constexpr (M::kIsFlexible) return truncated(clipped, this->settings.clipped_format);
+    return clipped;
   }
 };
 

@@ -144,11 +144,13 @@ struct LogSumExpBp : Reducer<M> {
   }
 };
 
+// It writes only the segments that UnshiftedSoftmax has left.
 template <class M>
 struct ShiftedSoftmax : LogSumExp<M> {
   JAXOPS_USING_MATH;
   using GroupResults = Nothing;
   static constexpr std::string_view kOutput = "value";
+  static constexpr bool kFillsDropped = false, kIsRare = true;
   using Coefficients = typename LogSumExpBp<M>::Coefficients;
   Coefficients finish(const ShiftedSum<M>& state, Nothing, Nothing) const {
     return {state.peak, convert<T>(inverse_or_zero(state.rest + 1))};
@@ -158,46 +160,68 @@ struct ShiftedSoftmax : LogSumExp<M> {
   }
 };
 
-// Moderate scores need no shift, which leaves a plain sum.
+// A segment with a moderate peak needs no shift, which leaves a plain sum. A masked score, however
+// low, weighs nothing beside it. Any other segment is marked.
 template <class M>
 struct UnshiftedSoftmax : Sum<M> {
   JAXOPS_USING_MATH;
   using GroupResults = Nothing;
   static constexpr std::string_view kOutput = "value";
-  static constexpr int kHazards = kOverflowHazards;
+  static constexpr int kHazards = kNoHazards;
+  static constexpr bool kMarksRows = true;
   static constexpr ColumnFold kColumnFold = kMerged;
   using Coefficients = X;
-  void add(Number& sum, const Data<X>& element) const {
-    sum = sum + M::up(exp_if_moderate(element.x));
+  // Scaled up, a sum is large enough to flush the lowest term, though its peak is well below zero.
+  static X term(const X& x) { return clamped_exp<kExponentBias<T> / 3>(x); }
+  void add(Number& sum, const Data<X>& element) const { sum = sum + M::up(term(element.x)); }
+  Coefficients finish(const Number& total, Nothing, Nothing) const {
+    const X sum = M::down(total);
+    return zero_unless(~((sum < 4) | (sum > std::numeric_limits<T>::max() / 4)), sum);
   }
-  Coefficients finish(const Number& sum, Nothing, Nothing) const {
-    return M::down(select(sum == 0, 1, sum));
-  }
+  auto needs_care(const Coefficients& sum, const Data<X>&) const { return sum == 0; }
   // A product with the inverse would not give exactly 1 for a lone row.
-  X map(const Coefficients& sum, const Data<X>& element) const {
-    return exp_if_moderate(element.x) / sum;
-  }
+  X map(const Coefficients& sum, const Data<X>& element) const { return term(element.x) / sum; }
 };
-
-template <class M>
-struct Softmax : std::conditional_t<M::kCareful, ShiftedSoftmax<M>, UnshiftedSoftmax<M>> {};
 
 // The backward rules of the softmaxes read the forward rule's result.
 template <class X>
 JAXOPS_NAMED(ValueAndGrad, value, grad);
 
 // p * (grad - mean), where the mean of `grad` is weighted by p. For a row that has nearly all the
-// weight, that difference cancels, so the mean is found as an offset from that row's `grad`.
+// weight, that difference cancels, so its segment is marked.
 template <class M>
-struct SoftmaxBp : Reducer<M> {
+struct SoftmaxBp : Sum<M> {
   JAXOPS_USING_MATH;
+  using Elements = ValueAndGrad<X>;
+  using GroupResults = Nothing;
+  static constexpr int kHazards = kNoHazards;
+  static constexpr bool kMarksRows = true;
+  static constexpr ColumnFold kColumnFold = kMerged;
+  using Coefficients = X;  // half the mean, so that no difference overflows
+  void add(Number& sum, const Elements& element) const {
+    sum = sum + M::up(element.value * element.grad);
+  }
+  Coefficients finish(const Number& sum, Nothing, Nothing) const { return M::down(sum * 0.5); }
+  auto needs_care(const Coefficients&, const Elements& element) const {
+    return element.value > T(15) / 16;
+  }
+  X map(const Coefficients& half_mean, const Elements& element) const {
+    return (element.value + element.value) * (element.grad * T(0.5) - half_mean);
+  }
+};
+
+// For the segments that SoftmaxBp has left: the mean is an offset from the dominant row's `grad`.
+template <class M>
+struct PivotedSoftmaxBp : Reducer<M> {
+  JAXOPS_USING_MATH;
+  static constexpr bool kFillsDropped = false, kIsRare = true;
   using Elements = ValueAndGrad<X>;
   struct State {
     D weighted_grads, weights;  // of the other rows
     X pivot;
   };
   struct Coefficients {
-    X half_pivot, half_offset;  // halved, so that no difference overflows
+    X half_pivot, half_offset;
     auto fields() { return std::tie(half_pivot, half_offset); }
   };
   State start() const { return {0, 0, 0}; }

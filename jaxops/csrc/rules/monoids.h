@@ -26,8 +26,8 @@ struct Monoid {
   using Number = typename M::Number;
   static Number seed(const typename M::X&) { return 0.0; }
   static Number amplify(const Number& gain, const Number& carry) { return M::product(gain, carry); }
-  static constexpr std::string_view kFactors = "";  // these two as in a reducer
-  static constexpr bool kZeroErasesNan = false;
+  static constexpr std::string_view kFactors = "";  // these three as in a reducer
+  static constexpr bool kZeroErasesNan = false, kIsRare = false;
 };
 
 template <class M>
@@ -61,7 +61,7 @@ struct RunningProduct : Monoid<M> {
   static Residual advance(State& product, const Step& step) {
     return std::exchange(product, M::product(M::factor(step.x), product));
   }
-  static X value(const State& product) { return M::down_quietly(product); }
+  static X value(const State& product) { return M::down(product); }
   static void join(State& product, const State& chunk) { product = M::product(chunk, product); }
   template <class Step>
   static Number gain(const Residual&, const Step& step) {
@@ -70,7 +70,7 @@ struct RunningProduct : Monoid<M> {
   static void retreat(Number& carry, const Residual& before, const DataAndGrad<X>& step,
                       DataGradient<X>& gradients) {
     const Number after = carry + M::factor(step.grad);
-    gradients.dx = M::down_quietly(M::product(before, after));
+    gradients.dx = M::down(M::product(before, after));
     carry = M::product(M::factor(step.x), after);
   }
 };
@@ -84,7 +84,7 @@ struct WholeProduct : RunningProduct<M> {
   static Number seed(const X& grad) { return M::factor(grad); }
   static void retreat(Number& after, const Number& before, const Data<X>& step,
                       DataGradient<X>& gradients) {
-    gradients.dx = M::down_quietly(M::product(before, after));
+    gradients.dx = M::down(M::product(before, after));
     after = M::product(M::factor(step.x), after);
   }
 };

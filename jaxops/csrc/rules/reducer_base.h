@@ -24,6 +24,8 @@ struct Settings {
   GroupKind groups;
   double ddof = 0;
   double norm_divisor = 1;  // what clipping divides a norm by
+  Format clipped_format = Format::kFloat32;
+  uint8_t* marks = nullptr;  // one for each row, if the reducer has `needs_care`
 };
 
 template <class M>
@@ -42,6 +44,10 @@ struct Reducer {
   static constexpr std::string_view kFactors = "";
   static constexpr bool kZeroErasesNan = false;
   static constexpr typename M::T kDropped = 0;  // the output of an element in no group
+  static constexpr bool kFillsDropped = true;
+  // Whether `needs_care` takes what `map` does, and says where its output will not do.
+  static constexpr bool kMarksRows = false;
+  static constexpr bool kIsRare = false;  // if so, one instance serves float32 and the half types
   static constexpr int kRun = 0;  // if not 0, `add_run` takes up to this many vectors of a slice
   static constexpr ColumnFold kColumnFold = kOneByOne;
   static constexpr bool kCoefficientsAreGrad = false;  // whether `finish` only copies its input

@@ -82,7 +82,7 @@ struct Product : Reducer<M> {
   void add(State& product, const Data<X>& element) const { merge(product, M::factor(element.x)); }
   void merge(State& product, const State& other) const { product = M::product(other, product); }
   Nothing finish(const State& product, Nothing, GroupResults& results) const {
-    results.value = M::down_quietly(product);
+    results.value = M::down(product);
     return {};
   }
 };

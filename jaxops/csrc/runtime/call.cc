@@ -40,21 +40,15 @@ int64_t Buffer::leading(int trailing) const {
   return product;
 }
 
-std::vector<int64_t> Buffer::shared_examples(int trailing, const Buffer& batched,
-                                             int batched_trailing) const {
-  if (rank - trailing != batched.rank - batched_trailing) refuse(name, "has the wrong rank");
-  std::vector<int64_t> examples{0};
-  for (int axis = 0; axis < rank - trailing; ++axis) {
-    const int64_t own = dims[axis], size = batched.dims[axis];
-    if (own != 1 && own != size) refuse(name, "does not broadcast to the batch");
-    std::vector<int64_t> finer;
-    finer.reserve(checked_product({int64_t(examples.size()), size}));
-    for (const int64_t outer : examples) {
-      for (int64_t i = 0; i < size; ++i) finer.push_back(own == 1 ? outer : outer * own + i);
-    }
-    examples = std::move(finer);
-  }
-  return examples;
+int64_t Buffer::item_bytes() const {
+  if (dtype == Dtype::kOther) refuse(name, "has the wrong dtype");
+  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kBool ? 1 : is_half() ? 2 : 4;
+}
+
+bool Call::has_array_of(Dtype dtype) const {
+  const auto has_dtype = [dtype](const Buffer& array) { return array.dtype == dtype; };
+  return std::any_of(operands.begin(), operands.end(), has_dtype) ||
+         std::any_of(results.begin(), results.end(), has_dtype);
 }
 
 bool Call::has_operand(std::string_view name) const { return find(operands, name); }

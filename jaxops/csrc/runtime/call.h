@@ -13,7 +13,7 @@
 
 namespace jaxops {
 
-enum class Dtype { kFloat32, kFloat64, kInt32, kBool, kOther };
+enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16, kInt32, kBool, kOther };
 
 template <class T>
 constexpr Dtype kDtypeOf = std::is_same_v<T, float>     ? Dtype::kFloat32
@@ -47,18 +47,19 @@ struct Buffer {
   // The product of all axes but the last `trailing`.
   int64_t leading(int trailing) const;
 
-  // The only way to the data: the kernel says how much of it it will touch.
+  int64_t item_bytes() const;
+  bool is_half() const { return dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16; }
+
+  // The only ways to the data: the kernel says how much of it it will touch.
+  void* sized(std::initializer_list<int64_t> shape) const {
+    if (leading(0) != checked_product(shape)) refuse(name, "has the wrong size");
+    return data;
+  }
   template <class T>
   T* as(std::initializer_list<int64_t> shape) const {
     if (dtype != kDtypeOf<T>) refuse(name, "has the wrong dtype");
-    if (leading(0) != checked_product(shape)) refuse(name, "has the wrong size");
-    return static_cast<T*>(data);
+    return static_cast<T*>(sized(shape));
   }
-
-  // For an operand that examples may share: which of its own examples each one of the batch reads.
-  // Its axes before the last `trailing` have size 1 or that of the same axis of `batched`.
-  std::vector<int64_t> shared_examples(int trailing, const Buffer& batched,
-                                       int batched_trailing) const;
 };
 
 struct Option {
@@ -72,6 +73,7 @@ struct Call {
   std::vector<Option> options;
   Pool pool;
 
+  bool has_array_of(Dtype dtype) const;
   bool has_operand(std::string_view name) const;
   const Buffer& operand(std::string_view name) const;
   const Buffer& result(std::string_view name) const;

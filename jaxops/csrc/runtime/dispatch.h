@@ -7,38 +7,64 @@
 
 namespace jaxops {
 
-template <class T, int N, template <class> class RuleFor, class F>
+#ifdef JAXOPS_SHORT_BUILD
+constexpr bool kHasPlainFloat32 = false;
+#else
+constexpr bool kHasPlainFloat32 = true;  // an instance that need not ask how arrays are stored
+#endif
+
+template <class Stored, int N, template <class> class RuleFor, class F>
 void run_carefully_if_needed(const Call& call, F& kernel) {
-  using Quick = Math<T, N, false>;
+  using Quick = Math<Stored, N, false>;
   using Rule = RuleFor<Quick>;
   constexpr bool kMayUnderflow = !Quick::kIsDouble && !Rule::kFactors.empty();
-  Team team(call.pool, kMayUnderflow ? Rule::kHazards & ~FE_UNDERFLOW : Rule::kHazards);
+  int hazards = kMayUnderflow ? Rule::kHazards & ~FE_UNDERFLOW : Rule::kHazards;
+  Team team(call.pool, hazards);
   kernel(Quick(), team);
   if constexpr (Rule::kHazards != kNoHazards) {
-    if (team.met_hazard() || (kMayUnderflow && team.met_underflow() &&
-                              underflow_can_show(call, Rule::kFactors, Rule::kZeroErasesNan))) {
-      Team careful(call.pool, kNoHazards);
-      kernel(Math<T, N, true>(), careful);
+    if (kMayUnderflow && (team.raised() & FE_UNDERFLOW) &&
+        underflow_can_show(call, Rule::kFactors, Rule::kZeroErasesNan)) {
+      hazards |= FE_UNDERFLOW;
+    }
+    if (team.raised() & hazards) {
+      Team careful = team.for_careful_pass(hazards);
+      kernel(Math<std::conditional_t<Quick::kIsDouble, double, AnyFloat32>, N, true>(), careful);
     }
   }
 }
 
-// Calls `kernel(Math(), team)` for the data's dtype: in doubles, and then in extended numbers if
-// that met one of the rule's hazards. The rule is a reducer or a monoid.
-template <template <class> class RuleFor, int N = kLanes, class F>
-void dispatch(const Call& call, Dtype dtype, F kernel) {
-  if (dtype == Dtype::kFloat32) {
-    run_carefully_if_needed<float, N, RuleFor>(call, kernel);
-  } else {
-    run_carefully_if_needed<double, N, RuleFor>(call, kernel);
+template <template <class> class RuleFor, int N, bool kMayBePlain = true, class F>
+void dispatch_float32(const Call& call, F& kernel, bool has_narrow_rows = false) {
+  if constexpr (kHasPlainFloat32 && kMayBePlain && !RuleFor<Math<float, N, false>>::kIsRare) {
+    if (!has_narrow_rows && !call.has_array_of(Dtype::kBfloat16) &&
+        !call.has_array_of(Dtype::kFloat16)) {
+      return run_carefully_if_needed<float, N, RuleFor>(call, kernel);
+    }
   }
+  run_carefully_if_needed<AnyFloat32, N, RuleFor>(call, kernel);
 }
 
-// As `dispatch`, with one lane if rows of `width` columns cannot fill a vector.
+// Calls `kernel(Math(), team)` for the call's dtypes: in doubles, and then in extended numbers if
+// that met one of the rule's hazards. The rule is a reducer or a monoid.
 template <template <class> class RuleFor, class F>
-void dispatch_on_width(const Call& call, Dtype dtype, int64_t width, F kernel) {
-  width < kLanes ? dispatch<RuleFor, 1>(call, dtype, kernel)
-                 : dispatch<RuleFor>(call, dtype, kernel);
+void dispatch(const Call& call, F kernel) {
+  call.has_array_of(Dtype::kFloat64)
+      ? run_carefully_if_needed<double, kLanes, RuleFor>(call, kernel)
+      : dispatch_float32<RuleFor, kLanes>(call, kernel);
+}
+
+// As `dispatch`, for vectors that lie along rows of `width` columns. A single column gets one lane,
+// as do float64 rows that cannot fill a vector. A plain instance for a single column pays only if
+// that is read one element at a time.
+template <template <class> class RuleFor, bool kHasPlainColumn = false, class F>
+void dispatch_on_width(const Call& call, int64_t width, F kernel) {
+  if (call.has_array_of(Dtype::kFloat64)) {
+    width < kLanes ? run_carefully_if_needed<double, 1, RuleFor>(call, kernel)
+                   : run_carefully_if_needed<double, kLanes, RuleFor>(call, kernel);
+  } else {
+    width <= 1 ? dispatch_float32<RuleFor, 1, kHasPlainColumn>(call, kernel)
+               : dispatch_float32<RuleFor, kLanes>(call, kernel, width < kLanes);
+  }
 }
 
 }  // namespace jaxops

@@ -1,11 +1,12 @@
 // The library's entry points. One FFI handler serves every kernel, and finds it by name.
 #include <algorithm>
+#include <array>
 #include <map>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
-#include "runtime/call.h"
+#include "runtime/batch.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -24,6 +25,10 @@ Dtype dtype_of(ffi::DataType type) {
       return Dtype::kFloat32;
     case ffi::F64:
       return Dtype::kFloat64;
+    case ffi::BF16:
+      return Dtype::kBfloat16;
+    case ffi::F16:
+      return Dtype::kFloat16;
     case ffi::S32:
       return Dtype::kInt32;
     case ffi::PRED:
@@ -50,9 +55,33 @@ T checked(ffi::ErrorOr<T> decoded) {
   return *decoded;
 }
 
+using Dims = std::vector<std::array<int64_t, 3>>;
+
+// XLA splits only leading axes over devices. So the arrays of a partitioned call have the axes
+// (outer..., inner..., length), though they lie in memory as (outer, length, inner). This gives
+// them that shape, with a length of 1 for an array that has none.
+Dims merge_axes(Call& call, int64_t batch_rank, int64_t inner_rank) {
+  Dims merged;
+  merged.reserve(call.operands.size() + call.results.size());
+  for (auto* arrays : {&call.operands, &call.results}) {
+    for (Buffer& array : *arrays) {
+      if (inner_rank > batch_rank || array.rank < batch_rank)
+        refuse(array.name, "has too few axes");
+      auto& dims = merged.emplace_back(std::array<int64_t, 3>{1, 1, 1});
+      for (int axis = 0; axis < array.rank; ++axis) {
+        int64_t& size = dims[axis < batch_rank - inner_rank ? 0 : axis < batch_rank ? 2 : 1];
+        size = checked_product({size, array.dims[axis]});
+      }
+      array.dims = dims.data(), array.rank = dims.size();
+    }
+  }
+  return merged;
+}
+
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                   std::string_view name, std::string_view operand_names,
-                  std::string_view result_names, ffi::Dictionary options) {
+                  std::string_view result_names, int64_t batch_rank, int64_t inner_rank,
+                  ffi::Dictionary options) {
   const auto failure = [name](ffi::ErrorCode code, const char* cause) {
     return ffi::Error(code, "jaxops_" + std::string(name) + ": " + cause);
   };
@@ -71,7 +100,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
       call.results.push_back(describe(*checked(rets.get<ffi::AnyBuffer>(i)), result_names));
       has_work |= call.results.back().leading(0) > 0;
     }
-    if (has_work) registry().at(name)(call);
+    const auto merged_dims = inner_rank < 0 ? Dims() : merge_axes(call, batch_rank, inner_rank);
+    if (has_work) run_on_batch(registry().at(name), call, inner_rank < 0 ? batch_rank : 0);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
     return failure(ffi::ErrorCode::kResourceExhausted, "out of memory");
@@ -98,6 +128,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_handler, jaxops::handle,
                                   .Attr<std::string_view>("kernel")
                                   .Attr<std::string_view>("operands")
                                   .Attr<std::string_view>("results")
+                                  .Attr<int64_t>("batch_rank")
+                                  .Attr<int64_t>("inner_rank")
                                   .Attr<ffi::Dictionary>("options"));
 
 // The kernels' names, with a space after each.
@@ -110,8 +142,11 @@ extern "C" const char* jaxops_kernel_names() {
   return names.c_str();
 }
 
+extern "C" int64_t jaxops_take_peak_bytes() { return jaxops::take_peak_bytes(); }
+
 extern "C" int jaxops_supports_avx2() {
 #ifdef __x86_64__
+  // Every processor with these two also converts float16.
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #else
   return 0;

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "runtime/call.h"
-#include "simd/lanes.h"
+#include "simd/arrays.h"
 
 namespace jaxops {
 
@@ -59,24 +59,41 @@ JAXOPS_INLINE void for_each_field(Named& named, F visit) {
   unroll<kFieldCount<Named>>([&](auto i) { visit(int{i}, std::get<i>(named.fields())); });
 }
 
-// An array for each field.
-template <class Named, class T>
-using ArraysOf = std::array<T*, kFieldCount<Named>>;
+inline Format format_of(const Buffer& array) {
+  if (array.dtype == Dtype::kFloat32) return Format::kFloat32;
+  if (!array.is_half()) refuse(array.name, "has the wrong dtype");
+  return array.dtype == Dtype::kBfloat16 ? Format::kBfloat16 : Format::kFloat16;
+}
 
-template <class Named, class T>
-ArraysOf<Named, const T> operands_of(const Call& call, int64_t size) {
-  ArraysOf<Named, const T> arrays;
+// A Math's Input or Output for an array of `size` floats. A vector is read within a row of `width`.
+template <class Pointer>
+Pointer pointer_to(const Buffer& array, int64_t size, int64_t width = kLanes) {
+  if constexpr (std::is_pointer_v<Pointer>) {
+    return array.as<std::remove_const_t<std::remove_pointer_t<Pointer>>>({size});
+  } else {
+    const Format format = format_of(array);
+    return {array.sized({size}), format, width};
+  }
+}
+
+// An array for each field.
+template <class Named, class Pointer>
+using ArraysOf = std::array<Pointer, kFieldCount<Named>>;
+
+template <class Named, class M>
+auto operands_of(const Call& call, int64_t size, int64_t width) {
+  ArraysOf<Named, typename M::Input> arrays;
   for (size_t i = 0; i < arrays.size(); ++i) {
-    arrays[i] = call.operand(field_name<Named>(i)).template as<T>({size});
+    arrays[i] = pointer_to<typename M::Input>(call.operand(field_name<Named>(i)), size, width);
   }
   return arrays;
 }
 
-template <class Named, class T>
-ArraysOf<Named, T> results_of(const Call& call, int64_t size) {
-  ArraysOf<Named, T> arrays;
+template <class Named, class M>
+auto results_of(const Call& call, int64_t size, int64_t width) {
+  ArraysOf<Named, typename M::Output> arrays;
   for (size_t i = 0; i < arrays.size(); ++i) {
-    arrays[i] = call.result(field_name<Named>(i)).template as<T>({size});
+    arrays[i] = pointer_to<typename M::Output>(call.result(field_name<Named>(i)), size, width);
   }
   return arrays;
 }

@@ -24,7 +24,11 @@ class FloatEnvironment {
   }
   ~FloatEnvironment() { _mm_setcsr(saved_); }
   static void finish_stores() { _mm_sfence(); }  // those that went past the caches
-  static bool raised(int flags) { return _mm_getcsr() & flags; }
+  static int take_flags() {
+    const unsigned status = _mm_getcsr();
+    if (status & kRangeHazards) _mm_setcsr(status & ~kRangeHazards);
+    return status & kRangeHazards;
+  }
 
  private:
   unsigned saved_;
@@ -38,7 +42,11 @@ class FloatEnvironment {
   }
   ~FloatEnvironment() { std::fesetenv(&saved_); }
   static void finish_stores() {}
-  static bool raised(int flags) { return std::fetestexcept(flags); }
+  static int take_flags() {
+    const int flags = std::fetestexcept(kRangeHazards);
+    std::feclearexcept(flags);
+    return flags;
+  }
 
  private:
   std::fenv_t saved_;
@@ -47,8 +55,8 @@ class FloatEnvironment {
 
 // Shared with the helpers, one of which may start only after the call has returned.
 struct Job {
-  Job(int64_t count, int hazards, const std::function<void(int64_t)>& task)
-      : count(count), hazards(hazards), task(task) {}
+  Job(int64_t count, int hazards, int* raised_by_task, const std::function<void(int64_t)>& task)
+      : count(count), hazards(hazards), raised_by_task(raised_by_task), task(task) {}
 
   void work() {
     const FloatEnvironment environment;
@@ -65,8 +73,10 @@ struct Job {
   void attempt(int64_t i) {
     try {
       task(i);
-      if (FloatEnvironment::raised(hazards)) abandoned = true;
-      if (FloatEnvironment::raised(FE_UNDERFLOW)) underflowed = true;
+      const int flags = FloatEnvironment::take_flags();
+      raised |= flags;
+      if (raised_by_task) raised_by_task[i] = flags;
+      if (flags & hazards) abandoned = true;
     } catch (...) {
       const std::lock_guard lock(mutex);
       failure = std::current_exception();
@@ -83,19 +93,30 @@ struct Job {
 
   const int64_t count;
   const int hazards;
+  int* const raised_by_task;
   const std::function<void(int64_t)>& task;
   std::atomic<int64_t> next{0}, finished{0};
-  std::atomic<bool> abandoned{false}, underflowed{false};
+  std::atomic<bool> abandoned{false};
+  std::atomic<int> raised{0};
   std::exception_ptr failure;
   std::mutex mutex;
   std::condition_variable all_finished;
 };
 
+int64_t range_size(int64_t cost) {
+  return std::max<int64_t>(1, kTaskElements / std::max<int64_t>(1, cost));
+}
+
 }  // namespace
 
 void Team::run(int64_t count, const std::function<void(int64_t)>& task) {
-  if (met_hazard_ || count <= 0) return;
-  const auto job = std::make_shared<Job>(count, hazards_, task);
+  if (!(raised_ & hazards_)) run_job(count, hazards_, nullptr, task);
+}
+
+void Team::run_job(int64_t count, int hazards, int* raised_by_task,
+                   const std::function<void(int64_t)>& task) {
+  if (count <= 0) return;
+  const auto job = std::make_shared<Job>(count, hazards, raised_by_task, task);
   try {
     for (int64_t helper = 1; helper < std::min(count, pool_.threads); ++helper) {
       pool_.schedule([job] { job->work(); });
@@ -107,15 +128,29 @@ void Team::run(int64_t count, const std::function<void(int64_t)>& task) {
   job->work();
   job->wait();
   if (job->failure) std::rethrow_exception(job->failure);
-  met_hazard_ = job->abandoned;
-  met_underflow_ |= job->underflowed;
+  raised_ |= job->raised;
 }
 
 void Team::run_ranges(int64_t count, int64_t cost,
                       const std::function<void(int64_t, int64_t)>& task) {
-  const int64_t size = std::max<int64_t>(1, kTaskElements / std::max<int64_t>(1, cost));
+  const int64_t size = range_size(cost);
   run((count + size - 1) / size,
       [&](int64_t i) { task(i * size, std::min(count, (i + 1) * size)); });
+}
+
+void Team::run_independent(int64_t count, int64_t cost,
+                           const std::function<void(int64_t, int64_t)>& task) {
+  const int64_t size = range_size(cost);
+  raised_by_task_.assign((count + size - 1) / size, 0);
+  run_job(raised_by_task_.size(), kNoHazards, raised_by_task_.data(), [&](int64_t i) {
+    if (is_repeated_.empty() || is_repeated_.at(i)) task(i * size, std::min(count, (i + 1) * size));
+  });
+}
+
+Team Team::for_careful_pass(int hazards) const {
+  Team careful(pool_, kNoHazards);
+  for (const int flags : raised_by_task_) careful.is_repeated_.push_back(flags & hazards);
+  return careful;
 }
 
 }  // namespace jaxops

@@ -4,9 +4,9 @@
 #include <cfenv>
 #include <cstdint>
 #include <functional>
-#include <memory>
-#include <new>
-#include <type_traits>
+#include <vector>
+
+#include "runtime/scratch.h"
 
 namespace jaxops {
 
@@ -36,44 +36,26 @@ class Team {
   // Calls `task(first, last)` on ranges that cover `count` items of about `cost` elements each.
   void run_ranges(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& task);
 
-  bool met_hazard() const { return met_hazard_; }
-  bool met_underflow() const { return met_underflow_; }
+  // As `run_ranges`, for a kernel that consists of these tasks alone. A hazard then skips none, and
+  // the careful pass repeats only those that met one.
+  void run_independent(int64_t count, int64_t cost,
+                       const std::function<void(int64_t, int64_t)>& task);
+
+  // The status flags that any task has raised.
+  int raised() const { return raised_; }
+  // The team that repeats the work which raised one of `hazards`.
+  Team for_careful_pass(int hazards) const;
   int64_t threads() const { return pool_.threads; }
 
  private:
+  void run_job(int64_t count, int hazards, int* raised_by_task,
+               const std::function<void(int64_t)>& task);
+
   const Pool& pool_;
   const int hazards_;
-  bool met_hazard_ = false, met_underflow_ = false;
-};
-
-// Uninitialised working memory, aligned to a cache line.
-template <class T>
-class Scratch {
-  static_assert(std::is_trivially_copyable_v<T>);
-
- public:
-  explicit Scratch(int64_t size = 0) { reserve(size); }
-
-  // Makes room for `size` items. The old ones are lost if it must grow.
-  T* reserve(int64_t size) {
-    if (size > capacity_) {
-      size_t bytes;
-      if (__builtin_mul_overflow(size, sizeof(T), &bytes)) throw std::bad_alloc();
-      items_.reset(static_cast<T*>(::operator new(bytes, kAlignment)));
-      capacity_ = size;
-    }
-    return data();
-  }
-  T* data() const { return items_.get(); }
-  T& operator[](int64_t i) const { return data()[i]; }
-
- private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(T* items) const { ::operator delete(items, kAlignment); }
-  };
-  std::unique_ptr<T, Free> items_;
-  int64_t capacity_ = 0;
+  int raised_ = 0;
+  std::vector<int> raised_by_task_;  // of independent tasks
+  std::vector<bool> is_repeated_;    // of the same; empty if all are
 };
 
 }  // namespace jaxops

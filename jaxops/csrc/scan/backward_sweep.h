@@ -19,6 +19,7 @@ struct AffineMap {
 template <class R>
 class BackwardSweep {
  public:
+  using M = typename R::Math;
   using T = typename R::T;
   using X = typename R::X;
   using Number = typename R::Number;
@@ -28,7 +29,7 @@ class BackwardSweep {
   static constexpr int N = R::Math::N;
 
   // Writes the gradients.
-  void run(Bundle<T>& bundle, const State* starts, Number* carries) {
+  void run(Bundle<M>& bundle, const State* starts, Number* carries) {
     if (bundle.steps() == 0) return;
     const int64_t width = bundle.width(), vectors = Columns<N>{width}.vectors();
     const int64_t tile = tile_steps(bundle);
@@ -39,12 +40,12 @@ class BackwardSweep {
     for (int64_t i = 1; i < tiles; ++i) {
       State* states = checkpoints + i * vectors;
       std::copy_n(states - vectors, vectors, states);
-      advance_tile<R, N, false>(bundle.read((i - 1) * tile, i * tile, kFieldCount<Inputs>), width,
-                                tile, states);
+      advance_tile<R, false>(bundle.read((i - 1) * tile, i * tile, kFieldCount<Inputs>), width,
+                             tile, states);
     }
     for (int64_t i = tiles - 1; i >= 0; --i) {
       const int64_t begin = i * tile, end = std::min(bundle.steps(), begin + tile);
-      Panel<T> panel = bundle.read(begin, end, kFieldCount<BackwardInputs>);
+      Panel<M> panel = bundle.read(begin, end, kFieldCount<BackwardInputs>);
       if (!bundle.is_packed()) panel.upcoming.fill(rows_ahead<T>(width, panel.stride, kBlock));
       record_tape(panel, width, end - begin, checkpoints + i * vectors);
       if (!bundle.is_packed()) panel.upcoming.fill(rows_ahead<T>(width, -panel.stride, kBlock));
@@ -54,7 +55,7 @@ class BackwardSweep {
   }
 
   // Finds what one tile does to a carry. Unless the carry needs residuals, it takes no states.
-  void summarize(const Panel<T>& panel, int64_t width, int64_t steps, const State* starts,
+  void summarize(const Panel<M>& panel, int64_t width, int64_t steps, const State* starts,
                  AffineMap<Number>* maps) {
     const int64_t vectors = Columns<N>{width}.vectors();
     reserve_tape(width, steps);
@@ -72,7 +73,7 @@ class BackwardSweep {
   static constexpr int kBlock = kReplays && !R::Math::kCareful ? 4 : 1;
   using TapeEntry = std::conditional_t<kReplays, State, typename R::Residual>;
 
-  static int64_t tile_steps(const Bundle<T>& bundle) {
+  static int64_t tile_steps(const Bundle<M>& bundle) {
     constexpr int64_t kElements = kBlock > 1 ? 1 << 20 : 1 << 14;
     if (bundle.is_packed()) return std::min<int64_t>(kPackedSteps, bundle.steps());
     if (bundle.steps() * bundle.width() <= kElements) return bundle.steps();
@@ -102,13 +103,13 @@ class BackwardSweep {
     if constexpr (kBackwards) blocks(std::integral_constant<int, kBlock>(), 0, whole);
   }
 
-  JAXOPS_LOOP void record_tape(const Panel<T> panel, int64_t width, int64_t steps, State* states) {
+  JAXOPS_LOOP void record_tape(const Panel<M> panel, int64_t width, int64_t steps, State* states) {
     const auto visit = [&](auto size, TapeEntry& entry, int64_t v, int64_t at) {
       State state = states[v];
       if constexpr (kReplays) entry = state;
       unroll<size>([&](auto i) {
         [[maybe_unused]] const auto residual =
-            R::advance(state, load_step<Inputs, X>(panel, at + i * panel.stride));
+            R::advance(state, load_step<Inputs>(panel, at + i * panel.stride));
         if constexpr (!kReplays) entry = residual;
       });
       states[v] = state;
@@ -117,14 +118,14 @@ class BackwardSweep {
   }
 
   template <class Carry>
-  JAXOPS_LOOP void retreat(const Panel<T> panel, int64_t width, int64_t steps,
+  JAXOPS_LOOP void retreat(const Panel<M> panel, int64_t width, int64_t steps,
                            Carry* carries) const {
     constexpr bool kWrites = std::is_same_v<Carry, Number>;
     const auto visit = [&](auto size, const TapeEntry& entry, int64_t v, int64_t first) {
       constexpr int kSize = size;
       const auto at = [&](int i) { return first + i * panel.stride; };
       BackwardInputs inputs[kSize];
-      unroll<kSize>([&](auto i) { inputs[i] = load_step<BackwardInputs, X>(panel, at(i)); });
+      unroll<kSize>([&](auto i) { inputs[i] = load_step<BackwardInputs>(panel, at(i)); });
       typename R::Residual residuals[kSize] = {};
       if constexpr (!kReplays) {
         residuals[0] = entry;
@@ -139,7 +140,7 @@ class BackwardSweep {
         if constexpr (kWrites) {
           R::retreat(carry, residuals[i], inputs[i], gradients);
           for_each_field(gradients, [&](int k, const X& values) {
-            values.store(panel.outputs[k] + at(i), panel.policy);
+            store(values, panel.outputs[k] + at(i), panel.policy);
           });
         } else {
           R::retreat(carry.own, residuals[i], inputs[i], gradients);

@@ -4,8 +4,7 @@
 #include <array>
 
 #include "runtime/team.h"
-#include "simd/caches.h"
-#include "simd/columns.h"
+#include "simd/arrays.h"
 
 namespace jaxops {
 
@@ -14,10 +13,10 @@ constexpr int kPackedLanes = 8;
 constexpr int kPackedSteps = 2048;
 
 // Arrays that share a layout. Step t of column c is at `t * stride + c`.
-template <class T>
+template <class M>
 struct Panel {
-  std::array<const T*, kMostInputs> inputs;
-  std::array<T*, kMostOutputs> outputs;
+  std::array<typename M::Input, kMostInputs> inputs;
+  std::array<typename M::Output, kMostOutputs> outputs;
   int n_inputs, n_outputs;
   int64_t stride;
   uintptr_t policy;  // for stores
@@ -42,10 +41,12 @@ JAXOPS_INLINE void transpose(Lanes<T, kLanes>* rows) {
 
 // Neighbouring columns are scanned where they lie. Other sequences are packed into a tile that
 // stays in cache, some steps at a time, and their results are unpacked from it.
-template <class T>
+template <class M>
 class Bundle {
  public:
-  explicit Bundle(const Panel<T>& arrays) : arrays_(arrays) {}
+  using T = typename M::T;
+
+  explicit Bundle(const Panel<M>& arrays) : arrays_(arrays) {}
 
   void point_at_columns(int64_t start, int64_t width, int64_t steps) {
     starts_[0] = start, width_ = width, steps_ = steps, is_packed_ = false;
@@ -64,22 +65,23 @@ class Bundle {
 
   // A panel that starts at step `begin`, in which the first `n_inputs` inputs can be read. If the
   // bundle is packed, it spans no more than kPackedSteps.
-  Panel<T> read(int64_t begin, int64_t end, int n_inputs) {
+  Panel<M> read(int64_t begin, int64_t end, int n_inputs) {
     if (!is_packed_) {
-      Panel<T> panel = arrays_.moved_by(starts_[0] + begin * arrays_.stride);
+      Panel<M> panel = arrays_.moved_by(starts_[0] + begin * arrays_.stride);
       panel.upcoming.fill(rows_ahead<T>(width_, arrays_.stride, 1));
       return panel;
     }
-    Panel<T> panel = arrays_;
+    Panel<M> panel = arrays_;
     for (int i = 0; i < panel.n_inputs; ++i) panel.inputs[i] = tile(i);
     for (int i = 0; i < panel.n_outputs; ++i) panel.outputs[i] = tile(panel.n_inputs + i);
     for (int i = 0; i < n_inputs; ++i) {
       copy<true>(arrays_.inputs[i], lowest(begin, end), tile(i), end - begin);
       // If one tile holds these sequences whole, the next bundle's come right after them.
       const int64_t next = lowest(begin, end) + starts_[0] + width_ * (starts_[1] - starts_[0]);
-      panel.upcoming[i] = steps_ > kPackedSteps ? 0
-                                                : address_of(arrays_.inputs[i]) + next * sizeof(T) -
-                                                      address_of(tile(i));
+      panel.upcoming[i] = steps_ > kPackedSteps
+                              ? 0
+                              : address_of(arrays_.inputs[i]) +
+                                    next * item_bytes(arrays_.inputs[i]) - address_of(tile(i));
     }
     panel.policy = kNeverStream;
     // A tile is in the order of memory, so a reversed scan starts at its end.
@@ -111,13 +113,13 @@ class Bundle {
   }
 
   template <bool kToTile, class Array>
-  JAXOPS_LOOP void copy(Array* array, int64_t offset, T* tile, int64_t steps) const {
+  JAXOPS_LOOP void copy(const Array array, int64_t offset, T* tile, int64_t steps) const {
     using X = Lanes<T, kLanes>;
     const int64_t stride = std::abs(arrays_.stride);
     const uintptr_t policy = arrays_.policy;
     for (int first = 0; first < width_; first += kLanes) {
-      Array* rows[kLanes];
-      unroll<kLanes>([&](auto i) { rows[i] = array + (starts_[first + i] + offset); });
+      int64_t starts[kLanes];
+      unroll<kLanes>([&](auto i) { starts[i] = starts_[first + i] + offset; });
       if (stride == 1 && steps >= kLanes) {
         int64_t done = 0;
         if constexpr (!kToTile) {
@@ -130,8 +132,9 @@ class Bundle {
               load_square(tile + (done + s * kLanes) * kPackedLanes + first, values[s]);
             });
             unroll<kLanes>([&](auto i) {
-              unroll<kSquares>(
-                  [&](auto s) { values[s][i].store(rows[i] + done + s * kLanes, policy); });
+              unroll<kSquares>([&](auto s) {
+                store(values[s][i], array + (starts[i] + done + s * kLanes), policy);
+              });
             });
           }
         }
@@ -140,12 +143,12 @@ class Bundle {
           T* square = tile + t * kPackedLanes + first;
           X values[kLanes];
           if constexpr (kToTile) {
-            unroll<kLanes>([&](auto i) { values[i] = X::load(rows[i] + t); });
+            unroll<kLanes>([&](auto i) { values[i] = load<kLanes>(array + (starts[i] + t)); });
             transpose(values);
             unroll<kLanes>([&](auto i) { values[i].store(square + i * kPackedLanes); });
           } else {
             load_square(square, values);
-            unroll<kLanes>([&](auto i) { values[i].store(rows[i] + t); });
+            unroll<kLanes>([&](auto i) { store(values[i], array + (starts[i] + t)); });
           }
         }
         continue;
@@ -153,15 +156,15 @@ class Bundle {
       for (int64_t t = 0; t < steps; ++t) {
         T* step = tile + t * kPackedLanes + first;
         if constexpr (kToTile) {
-          X::generate([&](int lane) { return rows[lane][t * stride]; }).store(step);
+          gather(array, [&](int lane) { return starts[lane] + t * stride; }).store(step);
         } else {
-          unroll<kLanes>([&](auto lane) { rows[lane][t * stride] = step[lane]; });
+          scatter(X::load(step), array, [&](int lane) { return starts[lane] + t * stride; });
         }
       }
     }
   }
 
-  const Panel<T> arrays_;
+  const Panel<M> arrays_;
   std::array<int64_t, kPackedLanes> starts_;
   int64_t width_ = 0, steps_ = 0;
   bool is_packed_ = false;

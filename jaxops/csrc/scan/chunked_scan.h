@@ -12,7 +12,6 @@ class ChunkedScan {
  public:
   using R = MonoidFor<M>;
   using Lane = MonoidFor<typename M::OneLane>;
-  using T = typename M::T;
 
   ChunkedScan(Team& team, const ScanProblem<R, kBackward>& problem)
       : team_(team),
@@ -31,12 +30,12 @@ class ChunkedScan {
     join_states();
     if constexpr (kBackward) {
       const Scratch<typename R::Number> carries = join_carries();
-      for_each_bundle([&](Bundle<T>& bundle, int64_t v, auto& sweep) {
+      for_each_bundle([&](Bundle<M>& bundle, int64_t v, auto& sweep) {
         sweep.run(bundle, &states_[v], &carries[v]);
       });
     } else {
-      for_each_bundle([&](Bundle<T>& bundle, int64_t v, auto&) {
-        sweep_forward<R, kLanes, true>(bundle, &states_[v]);
+      for_each_bundle([&](Bundle<M>& bundle, int64_t v, auto&) {
+        sweep_forward<R, true>(bundle, &states_[v]);
       });
     }
   }
@@ -73,7 +72,7 @@ class ChunkedScan {
   template <class F>
   void for_each_bundle(F visit) {
     team_.run_ranges(whole_bundles_ + 1, kPackedLanes * chunk_, [&](int64_t first, int64_t last) {
-      Bundle<T> bundle(problem_.arrays);
+      Bundle<M> bundle(problem_.arrays);
       SweepIf<kBackward, R> sweep;
       for (int64_t i = first; i < last; ++i) {
         const bool is_last = i == whole_bundles_;
@@ -92,12 +91,12 @@ class ChunkedScan {
   void join_states() {
     using Summary = typename R::Summary;
     const Scratch<typename Summary::State> summaries(vectors());
-    for_each_bundle([&](Bundle<T>& bundle, int64_t v, [[maybe_unused]] auto& sweep) {
+    for_each_bundle([&](Bundle<M>& bundle, int64_t v, [[maybe_unused]] auto& sweep) {
       constexpr bool kSummarizesCarry = kBackward && !R::kCarryNeedsResiduals;
       const auto panel = bundle.read(
           0, bundle.steps(), kSummarizesCarry ? kBackwardInputs : kFieldCount<typename R::Inputs>);
       std::fill_n(&summaries[v], kBundleVectors, Summary::start(0));
-      advance_tile<Summary, kLanes, false>(panel, bundle.width(), bundle.steps(), &summaries[v]);
+      advance_tile<Summary, false>(panel, bundle.width(), bundle.steps(), &summaries[v]);
       if constexpr (kSummarizesCarry) {
         sweep.summarize(panel, bundle.width(), bundle.steps(), nullptr, &maps_[v]);
       }
@@ -116,7 +115,7 @@ class ChunkedScan {
 
   Scratch<typename R::Number> join_carries() {
     if constexpr (R::kCarryNeedsResiduals) {
-      for_each_bundle([&](Bundle<T>& bundle, int64_t v, auto& sweep) {
+      for_each_bundle([&](Bundle<M>& bundle, int64_t v, auto& sweep) {
         const auto panel = bundle.read(0, bundle.steps(), kBackwardInputs);
         sweep.summarize(panel, bundle.width(), bundle.steps(), &states_[v], &maps_[v]);
       });

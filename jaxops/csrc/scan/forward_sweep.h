@@ -7,26 +7,27 @@
 
 namespace jaxops {
 
-template <class Step, class X, class T>
-JAXOPS_INLINE Step load_step(const Panel<T>& panel, int64_t at) {
+template <class Step, class M>
+JAXOPS_INLINE Step load_step(const Panel<M>& panel, int64_t at) {
   return generate_fields<Step>([&](int i) {
-    const X values = X::load(panel.inputs[i] + at);
-    if (sizeof(X) >= kVectorBytes) prefetch_near(panel.inputs[i] + at, panel.upcoming[i]);
+    const auto values = load<M::N>(panel.inputs[i] + at);
+    if (M::N > 1) prefetch_near(panel.inputs[i] + at, panel.upcoming[i]);
     return values;
   });
 }
 
-template <class R, int N, bool kWrites, class T>
-JAXOPS_LOOP void advance_tile(const Panel<T> panel, int64_t width, int64_t steps,
+template <class R, bool kWrites, class M>
+JAXOPS_LOOP void advance_tile(const Panel<M> panel, int64_t width, int64_t steps,
                               typename R::State* states) {
+  constexpr int N = M::N;
   const Columns<N> columns{width};
   const int64_t vectors = columns.vectors();
   const auto advance = [&](int64_t v, int64_t begin, int64_t end) {
     auto state = states[v];
     for (int64_t t = begin; t < end; ++t) {
       const int64_t at = t * panel.stride + columns.offset(v);
-      R::advance(state, load_step<typename R::Inputs, Lanes<T, N>>(panel, at));
-      if constexpr (kWrites) R::value(state).store(panel.outputs[0] + at, panel.policy);
+      R::advance(state, load_step<typename R::Inputs>(panel, at));
+      if constexpr (kWrites) store(R::value(state), panel.outputs[0] + at, panel.policy);
     }
     states[v] = state;
   };
@@ -42,13 +43,13 @@ JAXOPS_LOOP void advance_tile(const Panel<T> panel, int64_t width, int64_t steps
   }
 }
 
-template <class R, int N, bool kWrites, class T>
-void sweep_forward(Bundle<T>& bundle, typename R::State* states) {
+template <class R, bool kWrites, class M>
+void sweep_forward(Bundle<M>& bundle, typename R::State* states) {
   const int64_t tile = bundle.is_packed() ? kPackedSteps : bundle.steps();
   for (int64_t begin = 0; begin < bundle.steps(); begin += tile) {
     const int64_t end = std::min(bundle.steps(), begin + tile);
-    advance_tile<R, N, kWrites>(bundle.read(begin, end, kFieldCount<typename R::Inputs>),
-                                bundle.width(), end - begin, states);
+    advance_tile<R, kWrites>(bundle.read(begin, end, kFieldCount<typename R::Inputs>),
+                             bundle.width(), end - begin, states);
     if (kWrites) bundle.write(begin, end);
   }
 }

@@ -15,12 +15,13 @@ const Buffer& scanned_array(const Call& call) {
 
 template <template <class> class MonoidFor, bool kBackward>
 void scan_slices(const Call& call, ScanOptions options) {
-  dispatch<MonoidFor>(call, scanned_array<MonoidFor>(call).dtype, [&](auto math, Team& team) {
+  dispatch<MonoidFor>(call, [&](auto math, Team& team) {
     using M = decltype(math);
-    const ScanProblem<MonoidFor<M>, kBackward> problem(call, options);
+    const ScanProblem<MonoidFor<M>, kBackward> problem(call, options, false);
     const View& view = problem.view;
     if (view.inner >= kLanes) {
-      // Columns are independent, so their split may follow the number of threads.
+      // Columns are independent, so their split may follow the number of threads. Which of
+      // them are scanned with care may not, so a hazard repeats them all.
       const int64_t share = ceil_div(view.inner, ceil_div(team.threads(), view.outer) * 32) * 32;
       const Strips strips{
           view.inner, view.elements() < 2 * kTaskElements ? 1024 : std::min<int64_t>(share, 1024)};
@@ -36,13 +37,13 @@ void scan_slices(const Call& call, ScanOptions options) {
                         }
                       });
     } else if (view.length < kShortLength) {
-      team.run_ranges(view.slices(), view.length, [&](int64_t first, int64_t last) {
+      team.run_independent(view.slices(), view.length, [&](int64_t first, int64_t last) {
         scan_short_sequences(problem, first, last);
       });
     } else if (view.slices() <= kPackedLanes && view.length >= 64) {
       ChunkedScan<MonoidFor, M, kBackward>(team, problem).run();
     } else {
-      team.run_ranges(
+      team.run_independent(
           ceil_div(view.slices(), kPackedLanes), kPackedLanes * view.length,
           [&](int64_t first, int64_t last) {
             Scanner scanner(problem);
@@ -67,11 +68,11 @@ void scan_runs(const Call& call, ScanOptions options) {
     const void* found = std::memchr(boundaries + row, 1, limit - row);
     return found ? static_cast<const uint8_t*>(found) - boundaries : limit;
   };
-  dispatch_on_width<MonoidFor>(call, data.dtype, view.inner, [&](auto math, Team& team) {
-    const ScanProblem<MonoidFor<decltype(math)>, kBackward> problem(call, options);
+  dispatch_on_width<MonoidFor, true>(call, view.inner, [&](auto math, Team& team) {
+    const ScanProblem<MonoidFor<decltype(math)>, kBackward> problem(call, options, true);
     const Strips strips{view.inner, 1024};
     // A task scans the runs that start within its rows, wherever they end.
-    team.run_ranges(rows, view.inner, [&](int64_t first, int64_t last) {
+    team.run_independent(rows, view.inner, [&](int64_t first, int64_t last) {
       Scanner scanner(problem);
       // Where an example of the batch ends.
       int64_t limit = ceil_div(first, view.length) * view.length;

@@ -23,15 +23,18 @@ const Buffer& first_input(const Call& call) {
 // output, or its gradient, one step further on. That leaves one step of the result to fill.
 template <class R, bool kBackward>
 struct ScanProblem {
+  using M = typename R::Math;
   using T = typename R::T;
   using Step = std::conditional_t<kBackward, typename R::BackwardInputs, typename R::Inputs>;
   using Outputs = std::conditional_t<kBackward, typename R::Gradients, Value<typename R::X>>;
   static constexpr bool kHasSequenceInput = !R::kSequenceInput.empty();
 
-  ScanProblem(const Call& call, ScanOptions options)
+  // If `scans_rows`, each vector lies within one row of the inner axis.
+  ScanProblem(const Call& call, ScanOptions options, bool scans_rows)
       : view(first_input<R>(call)), options(options) {
-    const auto inputs = operands_of<Step, T>(call, view.elements());
-    const auto outputs = results_of<Outputs, T>(call, view.elements());
+    const int64_t width = scans_rows ? view.inner : kLanes;
+    const auto inputs = operands_of<Step, M>(call, view.elements(), width);
+    const auto outputs = results_of<Outputs, M>(call, view.elements(), width);
     std::copy(inputs.begin(), inputs.end(), arrays.inputs.begin());
     std::copy(outputs.begin(), outputs.end(), arrays.outputs.begin());
     arrays.n_inputs = inputs.size();
@@ -39,7 +42,8 @@ struct ScanProblem {
     arrays.stride = options.reverse ? -view.inner : view.inner;
     arrays.policy = store_policy<T>(view.elements(), view.inner == 1 ? view.length : view.inner);
     if (kHasSequenceInput) {
-      sequence_inputs = call.operand(R::kSequenceInput).template as<T>({view.slices()});
+      sequence_inputs =
+          pointer_to<typename M::Input>(call.operand(R::kSequenceInput), view.slices());
     }
     result = arrays.outputs[0];
     if (options.exclusive && view.length > 1) offset_by_one_step();
@@ -54,21 +58,22 @@ struct ScanProblem {
     return first_step(view.start_of(sequence), view.length);
   }
   T sequence_input(int64_t sequence) const {
-    return kHasSequenceInput ? sequence_inputs[sequence] : 0;
+    return kHasSequenceInput ? load<1>(sequence_inputs + sequence)[0] : 0;
   }
 
   void fill_edge(int64_t first_step, int64_t length, int64_t width) const {
     if (!options.exclusive) return;
     const int64_t start = first_step + (options.reverse ? view.inner : 0);
     const int64_t edge = start + (kBackward ? (length - 1) * arrays.stride : 0);
-    std::fill_n(result + edge, width, kBackward ? 0 : R::kIdentity);
+    const Lanes<T, 1> value = kBackward ? 0 : R::kIdentity;
+    width == 1 ? store(value, result + edge) : fill(result + edge, width, value[0]);
   }
 
   const View view;
   const ScanOptions options;
-  Panel<T> arrays{};
-  const T* sequence_inputs = nullptr;
-  T* result;
+  Panel<M> arrays{};
+  typename M::Input sequence_inputs{};
+  typename M::Output result;
 
  private:
   // No pointer may be moved before its array. So in reverse, it is the other arrays that move, and
@@ -125,12 +130,12 @@ class Scanner {
     if constexpr (kBackward) {
       backward_.run(bundle_, states, carries);
     } else {
-      sweep_forward<R, N, true>(bundle_, states);
+      sweep_forward<R, true>(bundle_, states);
     }
   }
 
   const ScanProblem<R, kBackward>& problem_;
-  Bundle<typename R::T> bundle_;
+  Bundle<typename R::Math> bundle_;
   Scratch<typename R::State> states_;
   Scratch<typename R::Number> carries_;
   SweepIf<kBackward, R> backward_;

@@ -55,11 +55,11 @@ JAXOPS_LOOP void scan_short_sequences(const ScanProblem<R, kBackward> problem, i
     scan_few_steps(
         problem, problem.steps(problem.view.length),
         X::generate([&](int lane) { return problem.sequence_input(sequence(lane)); }),
-        [&](const auto* array, int64_t offset) {
-          return X::generate([&](int lane) { return array[starts[lane] + offset]; });
+        [&](const auto& array, int64_t offset) {
+          return gather(array, [&](int lane) { return starts[lane] + offset; });
         },
-        [&](auto* array, int64_t offset, const X& values) {
-          unroll<kLanes>([&](auto lane) { array[starts[lane] + offset] = values[lane]; });
+        [&](const auto& array, int64_t offset, const X& values) {
+          scatter(values, array, [&](int lane) { return starts[lane] + offset; });
         });
   }
 }
@@ -76,8 +76,10 @@ JAXOPS_LOOP void scan_short_run(const ScanProblem<R, kBackward>& problem, int64_
     const int64_t at = first + columns.offset(v);
     scan_few_steps(
         problem, problem.steps(length), 0,
-        [&](const auto* array, int64_t offset) { return X::load(array + (at + offset)); },
-        [&](auto* array, int64_t offset, const X& values) { values.store(array + (at + offset)); });
+        [&](const auto& array, int64_t offset) { return load<R::Math::N>(array + (at + offset)); },
+        [&](const auto& array, int64_t offset, const X& values) {
+          store(values, array + (at + offset));
+        });
   }
 }
 

@@ -1,6 +1,7 @@
 // The kernels of the segment ops.
 #include "rules/exponentials.h"
 #include "rules/reducers.h"
+#include "segment/marked_segments.h"
 #include "segment/runner.h"
 
 namespace jaxops {
@@ -13,23 +14,34 @@ Segments segments_of(const Call& call, const Buffer& rows) {
 }
 
 template <template <class> class ReducerFor>
-void reduce_segments(const Call& call, Variant variant) {
-  const Buffer& rows = call.operand(call.has_operand("x") ? "x" : "grad");
-  const Segments segments = segments_of(call, rows);
-  dispatch_on_width<ReducerFor>(call, rows.dtype, segments.width, [&](auto math, Team& team) {
+void reduce_segments(const Call& call, const Segments& segments, const Settings& settings) {
+  dispatch_on_width<ReducerFor>(call, segments.width, [&](auto math, Team& team) {
     using R = ReducerFor<decltype(math)>;
-    const BoundReducer<R> bound(call, {variant, kSegments},
-                                checked_product({segments.all_rows(), segments.width}),
-                                checked_product({segments.all_segments(), segments.width}));
+    const BoundReducer<R> bound(
+        call, settings, checked_product({segments.all_rows(), segments.width}),
+        checked_product({segments.all_segments(), segments.width}), segments.width);
     SegmentRunner(team, bound, segments, StoredRows<R>{bound.elements, segments.width}).run();
   });
 }
 
+// Only the segments that need care get it, so no segment's bits depend on another's data.
+template <template <class> class QuickFor, template <class> class CarefulFor>
+void with_care_where_needed(const Call& call) {
+  const Segments segments = segments_of(call, call.results.at(0));
+  const Scratch<uint8_t> marks(segments.all_rows());
+  const uint8_t* end = std::fill_n(marks.data(), segments.all_rows(), 0);
+  Settings settings{kUsual, kSegments};
+  settings.marks = marks.data();
+  reduce_segments<QuickFor>(call, segments, settings);
+  if (segments.all_rows() == 0 || MarkedSegments::next_mark(marks.data(), end) == end) return;
+  Team team(call.pool, kNoHazards);
+  reduce_segments<CarefulFor>(call, MarkedSegments(team, segments, marks.data()), settings);
+}
+
 // What came before, times what follows: dividing the product by x would fail at a zero.
-template <class M, class T = typename M::T>
-JAXOPS_LOOP void leave_one_out(Members members, int64_t width, const T* x, const T* grad, T* dx,
-                               Scratch<typename M::Number>& scratch) {
-  using X = typename M::X;
+template <class M, class Input = typename M::Input>
+JAXOPS_LOOP void leave_one_out(Members members, int64_t width, Input x, Input grad,
+                               typename M::Output dx, Scratch<typename M::Number>& scratch) {
   using Number = typename M::Number;
   const Columns<M::N> columns{width};
   const int64_t size = members.end - members.begin;
@@ -41,12 +53,12 @@ JAXOPS_LOOP void leave_one_out(Members members, int64_t width, const T* x, const
     Number product = 1.0;
     for (int64_t i = 0; i < size; ++i) {
       before[i] = product;
-      product = M::product(M::factor(X::load(x + at(i))), product);
+      product = M::product(M::factor(load<M::N>(x + at(i))), product);
     }
-    product = M::factor(X::load(grad + columns.offset(v)));
+    product = M::factor(load<M::N>(grad + columns.offset(v)));
     for (int64_t i = size - 1; i >= 0; --i) {
-      M::down_quietly(M::product(before[i], product)).store(dx + at(i));
-      product = M::product(M::factor(X::load(x + at(i))), product);
+      store(M::down(M::product(before[i], product)), dx + at(i));
+      product = M::product(M::factor(load<M::N>(x + at(i))), product);
     }
   }
 }
@@ -55,17 +67,19 @@ void segment_prod_bp(const Call& call) {
   const Buffer& rows = call.operand("x");
   const Segments segments = segments_of(call, rows);
   const int64_t width = segments.width;
-  dispatch_on_width<Product>(call, rows.dtype, width, [&](auto math, Team& team) {
+  dispatch_on_width<Product>(call, width, [&](auto math, Team& team) {
     using M = decltype(math);
     using T = typename M::T;
-    const T* x = rows.as<T>({segments.all_rows(), width});
-    const T* grad = call.operand("grad").as<T>({segments.all_segments(), width});
-    T* dx = call.result("dx").as<T>({segments.all_rows(), width});
+    const int64_t size = checked_product({segments.all_rows(), width});
+    const auto x = pointer_to<typename M::Input>(rows, size, width);
+    const auto grad = pointer_to<typename M::Input>(
+        call.operand("grad"), checked_product({segments.all_segments(), width}), width);
+    const auto dx = pointer_to<typename M::Output>(call.result("dx"), size, width);
     const SortedRows sorted(team, segments);
     sorted.for_each_range(team, [&](int64_t example, int64_t first, int64_t last) {
       Scratch<typename M::Number> scratch;
       for (int64_t segment = first; segment < last; ++segment) {
-        const T* own_grad = grad + (example * segments.num_segments + segment) * width;
+        const auto own_grad = grad + (example * segments.num_segments + segment) * width;
         leave_one_out<M>(sorted.members(example, segment), width, x, own_grad, dx, scratch);
       }
     });
@@ -75,7 +89,8 @@ void segment_prod_bp(const Call& call) {
 
 template <template <class> class ReducerFor, Variant kVariant = kUsual>
 void kernel(const Call& call) {
-  reduce_segments<ReducerFor>(call, kVariant);
+  const Buffer& rows = call.operand(call.has_operand("x") ? "x" : "grad");
+  reduce_segments<ReducerFor>(call, segments_of(call, rows), {kVariant, kSegments});
 }
 
 const Registration kKernels{
@@ -93,8 +108,8 @@ const Registration kKernels{
     {"segment_min_bp", kernel<MaxBp>},
     {"segment_logsumexp", kernel<LogSumExp>},
     {"segment_logsumexp_bp", kernel<LogSumExpBp>},
-    {"segment_softmax", kernel<Softmax>},
-    {"segment_softmax_bp", kernel<SoftmaxBp>},
+    {"segment_softmax", with_care_where_needed<UnshiftedSoftmax, ShiftedSoftmax>},
+    {"segment_softmax_bp", with_care_where_needed<SoftmaxBp, PivotedSoftmaxBp>},
     {"segment_log_softmax", kernel<LogSoftmax>},
     {"segment_log_softmax_bp", kernel<LogSoftmaxBp>},
     {"segment_variance", kernel<Variance>},

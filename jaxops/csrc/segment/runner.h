@@ -15,9 +15,9 @@ namespace jaxops {
 constexpr int kRowsAhead = 8;  // how early a row that is read out of order is prefetched
 
 // The processor's own prefetcher follows a long row once its start has been read.
-template <class T>
-JAXOPS_INLINE void prefetch(const T* items, int64_t count) {
-  const int64_t bytes = std::min<int64_t>(count * sizeof(T), 1024);
+template <class Pointer>
+JAXOPS_INLINE void prefetch(const Pointer& items, int64_t count) {
+  const int64_t bytes = std::min<int64_t>(count * item_bytes(items), 1024);
   for (int64_t at = 0; at < bytes; at += 64) prefetch_near(items, at);
 }
 
@@ -34,7 +34,7 @@ struct StoredRows {
   }
   void prefetch_ids(int64_t) const {}
   void prefetch(int64_t, int64_t i) const {
-    for (const auto* array : arrays) jaxops::prefetch(array + i * width, width);
+    for (const auto& array : arrays) jaxops::prefetch(array + i * width, width);
   }
 };
 
@@ -68,10 +68,9 @@ class SegmentRunner {
     }
     if constexpr (kFolds<R> && N > 1) {
       // Beyond a core's own cache, reading rows out of order beats updating states out of order.
-      // Stored rows stream so much faster that they are sorted only if one thread would take all,
-      // or if they are long and have large states.
-      const bool is_heavy = sizeof(State) > 2 * sizeof(Doubles<N>) && kMaps<R> && vectors_ >= 4;
-      const bool streams = kRowsAreStored && count_parts() > 1 && !is_heavy;
+      // Stored rows stream so much faster that they are sorted only if they are wide, and one
+      // thread would take all.
+      const bool streams = kRowsAreStored && (count_parts() > 1 || vectors_ == 1);
       if (!fits_cache<State>() && !streams) return run_sorted();
     }
     [[maybe_unused]] const Coefficients* coefficients = this->coefficients();
@@ -89,11 +88,12 @@ class SegmentRunner {
   const Coefficients* coefficients() {
     if constexpr (R::kCoefficientsAreGrad) {
       const auto [grad] = bound_.group_inputs;
-      if (tables_are_flat() && address_of(grad) % alignof(Coefficients) == 0) {
-        return reinterpret_cast<const Coefficients*>(grad);
+      if (tables_are_flat() && item_bytes(grad) == sizeof(typename R::T) &&
+          address_of(grad) % alignof(Coefficients) == 0) {
+        return reinterpret_cast<const Coefficients*>(address_of(grad));
       }
     }
-    const int64_t parts = kFolds<R> ? count_parts() : 0, size = table_size();
+    const int64_t parts = kFolds<R> ? count_parts() : 0, size = table_size() + kSpareStates;
     const Scratch<State> tables(checked_product({segments_.batch, parts, size}));
     if constexpr (kFolds<R>) {
       const int64_t rows = segments_.rows, share = ceil_div(rows, parts);
@@ -106,7 +106,7 @@ class SegmentRunner {
         }
       });
     }
-    coefficients_.reserve(kMaps<R> ? segments_.batch * size : 0);
+    coefficients_.reserve(kMaps<R> ? segments_.batch * table_size() : 0);
     const int64_t cost = segments_.width * (parts + 1);
     team_.run_ranges(segments_.all_segments(), cost, [&](int64_t first, int64_t last) {
       for_each_example(first, last, segments_.num_segments,
@@ -119,6 +119,7 @@ class SegmentRunner {
 
  private:
   static constexpr bool kRowsAreStored = std::is_same_v<Source, StoredRows<R>>;
+  static constexpr int kSpareStates = N == 1 ? kLanes : 0;  // see SingleColumn
 
   int64_t table_size() const { return segments_.num_segments * vectors_; }
   // Whether a table has the layout of the segments' own arrays.
@@ -131,7 +132,8 @@ class SegmentRunner {
   // Each part of the rows has a table of its own, which must cost far less than they do.
   int64_t count_parts() const {
     const int64_t rows_each = segments_.rows / (segments_.num_segments + 1);
-    const int64_t affordable = std::max(rows_each / 32, std::min<int64_t>(rows_each / 8, 2));
+    const int64_t affordable =
+        std::max(rows_each / 32, std::min<int64_t>(rows_each / (vectors_ == 1 ? 3 : 8), 2));
     const int64_t most =
         std::min({affordable, segments_.rows * segments_.width / kTaskElements, int64_t{32}});
     int64_t parts = 1;
@@ -154,6 +156,7 @@ class SegmentRunner {
         visit(i, columns, segments.keeps(id) ? table + id * columns.vectors() : nullptr);
       }
     };
+    if (N > 1 && segments.width <= N) return one_by_one({N}, begin, end);  // with no inner loop
     if (N > 1 || segments.width > 1) return one_by_one({segments.width}, begin, end);
     const bool is_large = table_size() * sizeof(Item) > 1 << 16;
     for (int64_t i = begin; i < end; i += kLanes) {
@@ -167,9 +170,8 @@ class SegmentRunner {
     }
   }
 
-  template <bool kWanted>
   auto single_column() const {
-    if constexpr (kWanted && N == 1 && kRowsAreStored) {
+    if constexpr (N == 1 && kRowsAreStored) {
       return SingleColumn<R>(bound_, segments_);
     } else {
       return NoSingleColumn();
@@ -179,8 +181,8 @@ class SegmentRunner {
   JAXOPS_LOOP void fold_rows(int64_t example, int64_t begin, int64_t end, State* table) const {
     const R reducer = bound_.reducer;
     const Source source = source_;
-    const auto column = single_column<R::kColumnFold != kOneByOne>();
-    std::fill_n(table, table_size(), reducer.start());
+    const auto column = single_column();
+    std::fill_n(table, table_size() + kSpareStates, reducer.start());
     for_each_row(
         begin, end, table, [&](int64_t i) { return column.fold(i, table); },
         [&](int64_t i, Columns<N> columns, State* states) {
@@ -207,9 +209,10 @@ class SegmentRunner {
       if (original < 0) continue;
       State* states = nullptr;
       if constexpr (kFolds<R>) {
-        states = tables + example * (parts - 1) * table_size() + segment * vectors_;
+        const int64_t size = table_size() + kSpareStates;
+        states = tables + example * (parts * size - table_size()) + segment * vectors_;
         for (int64_t part = 1; part < parts; ++part) {
-          merge_row(states, states + part * table_size(), at_once * vectors_);
+          merge_row(states, states + part * size, at_once * vectors_);
         }
       }
       bound_.finish_row(original * segments_.width, {at_once * segments_.width}, states,
@@ -225,25 +228,33 @@ class SegmentRunner {
                             const Coefficients* table) const {
     const R reducer = bound_.reducer;
     const Source source = source_;
-    const auto column = single_column<true>();
-    typename R::T* const output = bound_.output;
+    const auto column = single_column();
+    const auto output = bound_.output;
     const uintptr_t policy = policy_;
+    const int64_t width = segments_.width;
     for_each_row(
         begin, end, table, [&](int64_t i) { return column.map(i, table, policy); },
         [&](int64_t i, Columns<N> columns, const Coefficients* coefficients) {
-          if (coefficients)
-            return map_row(reducer, columns, coefficients, source.row(example, i),
-                           output + i * columns.width, policy);
-          std::fill_n(output + i * columns.width, columns.width, R::kDropped);
+          if (coefficients) {
+            return map_row(reducer, columns, coefficients, source.row(example, i), i,
+                           output + i * width, policy);
+          }
+          for (int64_t v = 0; R::kFillsDropped && v < columns.vectors(); ++v) {
+            store(X(R::kDropped), output + (i * width + columns.offset(v)), policy);
+          }
         });
   }
 
   template <class Row>
   static void map_row(const R& reducer, Columns<N> columns, const Coefficients* coefficients,
-                      const Row& row, typename R::T* output, uintptr_t policy) {
+                      const Row& row, int64_t index, typename R::Math::Output output,
+                      uintptr_t policy) {
     for (int64_t v = 0; v < columns.vectors(); ++v) {
-      reducer.map(coefficients[v], row(v, columns.offset(v)))
-          .store(output + columns.offset(v), policy);
+      const auto elements = row(v, columns.offset(v));
+      store(reducer.map(coefficients[v], elements), output + columns.offset(v), policy);
+      if constexpr (R::kMarksRows) {
+        if (any(reducer.needs_care(coefficients[v], elements))) reducer.settings.marks[index] = 1;
+      }
     }
   }
 
@@ -257,7 +268,8 @@ class SegmentRunner {
                     coefficients.data());
       }
     });
-    if constexpr (kMaps<R>) sorted.fill_dropped(team_, bound_.output, R::kDropped);
+    if constexpr (kMaps<R> && R::kFillsDropped)
+      sorted.fill_dropped(team_, bound_.output, R::kDropped);
   }
 
   JAXOPS_LOOP void run_segment(int64_t example, int64_t segment, Members members, State* states,
@@ -286,7 +298,7 @@ class SegmentRunner {
     if constexpr (kMaps<R>) {
       for (const uint32_t* i = members.begin; i < members.end; ++i) {
         const int64_t row = members.base + *i;
-        map_row(reducer, columns, coefficients, source.row(example, row),
+        map_row(reducer, columns, coefficients, source.row(example, row), row,
                 bound_.output + row * columns.width, policy_);
       }
     }

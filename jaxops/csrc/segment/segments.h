@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/call.h"
-#include "simd/columns.h"
+#include "simd/arrays.h"
 
 namespace jaxops {
 

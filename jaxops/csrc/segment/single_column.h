@@ -1,5 +1,6 @@
 // Vectors for segments of single values. A lane is a row, and its state or coefficients are
-// gathered.
+// gathered. A dropped row is folded into a spare state after the table's last, one for each lane,
+// since a branch on scattered padding would be mispredicted.
 #pragma once
 
 #include "rules/bound_reducer.h"
@@ -15,10 +16,11 @@ struct NoSingleColumn {
 template <class R>
 class SingleColumn;
 
-template <template <class> class ReducerFor, class T, bool kCareful>
-class SingleColumn<ReducerFor<Math<T, 1, kCareful>>> {
-  using Scalar = ReducerFor<Math<T, 1, kCareful>>;
-  using R = ReducerFor<Math<T, kLanes, kCareful>>;
+template <template <class> class ReducerFor, class Stored, bool kCareful>
+class SingleColumn<ReducerFor<Math<Stored, 1, kCareful>>> {
+  using Scalar = ReducerFor<Math<Stored, 1, kCareful>>;
+  using R = ReducerFor<Math<Stored, kLanes, kCareful>>;
+  using X = typename R::X;
   using Ids = Lanes<uint32_t, kLanes>;
 
  public:
@@ -27,35 +29,65 @@ class SingleColumn<ReducerFor<Math<T, 1, kCareful>>> {
 
   // Each takes the kLanes rows from `row` on, or returns false and leaves them to scalar code.
   bool fold(int64_t row, typename Scalar::State* table) const {
-    const Ids ids = ids_at(row);
-    const auto elements = load_elements<R>(bound_.elements, row);
-    if (any(ids >= segments_.num_segments)) return false;
-    if constexpr (R::kColumnFold == kMerged) {
+    const Ids ids = ids_at(row), is_dropped = ids >= segments_.num_segments;
+    if (R::kIsRare && !any(~is_dropped)) return true;
+    const Ids spares = Ids::generate([&](int lane) { return segments_.num_segments + lane; });
+    const Ids places = select(is_dropped, spares, ids);
+    const auto slots = bit_cast<Slots>(places);
+    auto elements = load_elements<R>(bound_.elements, row);
+    for_each_field(elements, [&](int, X& values) {  // or what they hold could raise a hazard
+      if (R::kHazards) values = zero_unless(~for_data(is_dropped), values);
+    });
+    if constexpr (R::kColumnFold == kOneByOne) {
+      unroll<kLanes>([&](auto lane) {
+        bound_.reducer.add(table[slots[lane]],
+                           broadcast_lane<typename Scalar::Elements>(elements, lane));
+      });
+    } else if constexpr (R::kColumnFold == kMerged) {
       auto state = reducer_.start();
       reducer_.add(state, elements);
       unroll<kLanes>([&](auto lane) {
-        bound_.reducer.merge(table[segments_.ids[row + lane]],
+        bound_.reducer.merge(table[slots[lane]],
                              broadcast_lane<typename Scalar::State>(state, lane));
       });
     } else {
-      if (any(repeats<1>(ids))) return false;
-      auto state = gather<typename R::State>(table, row);
+      if (any(repeats<1>(places))) return false;
+      auto state = gather<typename R::State>(table, slots);
       reducer_.add(state, elements);
-      scatter(state, table, row);
+      scatter(state, table, slots);
     }
     return true;
   }
   bool map(int64_t row, const typename Scalar::Coefficients* table, uintptr_t policy) const {
-    if (any(ids_at(row) >= segments_.num_segments)) return false;
+    const Ids ids = ids_at(row), is_dropped = ids >= segments_.num_segments;
+    if (!R::kFillsDropped && any(is_dropped)) return !any(~is_dropped);
+    if (segments_.num_segments == 0) return false;
+    const auto coefficients =
+        gather<typename R::Coefficients>(table, bit_cast<Slots>(ids & ~is_dropped));
     const auto elements = load_elements<R>(bound_.elements, row);
-    reducer_.map(gather<typename R::Coefficients>(table, row), elements)
-        .store(bound_.output + row, policy);
+    const X outputs = reducer_.map(coefficients, elements);
+    if constexpr (R::kMarksRows) {
+      if (const auto marked = reducer_.needs_care(coefficients, elements); any(marked)) {
+        for (int lane = 0; lane < kLanes; ++lane)
+          reducer_.settings.marks[row + lane] = marked[lane] & 1;
+      }
+    }
+    store(select(for_data(is_dropped), R::kDropped, outputs), bound_.output + row, policy);
     return true;
   }
 
  private:
+  using Slots = std::array<uint32_t, kLanes>;
+
   Ids ids_at(int64_t row) const {
     return Ids::load(reinterpret_cast<const uint32_t*>(segments_.ids + row));
+  }
+  static typename X::Mask for_data(const Ids& mask) {
+    if constexpr (R::Math::kIsDouble) {
+      return convert<double>(reinterpret<int32_t>(mask)) != 0;
+    } else {
+      return mask;
+    }
   }
 
   template <int kBy, size_t... I>
@@ -96,39 +128,36 @@ class SingleColumn<ReducerFor<Math<T, 1, kCareful>>> {
     return words;
   }
 
-  // The field that is `first` in table[0], in the record of this row's segment.
+  // The field that is `first` in table[0], in the record at `slot`.
   template <class Record, class Field>
-  Field& field_at(Record*, Field& first, int64_t row) const {
-    return *reinterpret_cast<Field*>(reinterpret_cast<char*>(&first) +
-                                     segments_.ids[row] * sizeof(Record));
+  Field& field_at(Record*, Field& first, int64_t slot) const {
+    return *reinterpret_cast<Field*>(reinterpret_cast<char*>(&first) + slot * sizeof(Record));
   }
   template <class Vector, class Record>
-  Vector gather(const Record* table, int64_t row) const {
+  Vector gather(const Record* table, const Slots& slots) const {
     if constexpr (kIsWord<Record>) {
-      const Words words = Words::generate([&](int word) {
-        return bit_cast<uint64_t>(table[segments_.ids[row + lane_of_word(word)]]);
-      });
+      const Words words = Words::generate(
+          [&](int word) { return bit_cast<uint64_t>(table[slots[lane_of_word(word)]]); });
       return bit_cast<Vector>(split(words, std::make_index_sequence<kLanes>()));
     } else {
       Vector vector;
       // The table is only read, but `fields()` has no const form.
       zip_fields(vector, *const_cast<Record*>(table), [&](auto& lanes, auto& first) {
-        lanes = lanes.generate([&](int lane) { return field_at(table, first, row + lane)[0]; });
+        lanes = lanes.generate([&](int lane) { return field_at(table, first, slots[lane])[0]; });
       });
       return vector;
     }
   }
   template <class Vector, class Record>
-  void scatter(Vector& vector, Record* table, int64_t row) const {
+  void scatter(Vector& vector, Record* table, const Slots& slots) const {
     if constexpr (kIsWord<Record>) {
       const Words words =
           joined(bit_cast<std::array<Ids, 2>>(vector), std::make_index_sequence<kLanes>());
-      int32_t ids[kLanes];
-      unroll<kLanes>([&](auto word) { ids[word] = segments_.ids[row + lane_of_word(word)]; });
-      unroll<kLanes>([&](auto word) { table[ids[word]] = bit_cast<Record>(words[word]); });
+      unroll<kLanes>(
+          [&](auto word) { table[slots[lane_of_word(word)]] = bit_cast<Record>(words[word]); });
     } else {
       zip_fields(vector, *table, [&](auto& lanes, auto& first) {
-        unroll<kLanes>([&](auto lane) { field_at(table, first, row + lane) = lanes[lane]; });
+        unroll<kLanes>([&](auto lane) { field_at(table, first, slots[lane]) = lanes[lane]; });
       });
     }
   }

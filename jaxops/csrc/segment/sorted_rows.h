@@ -52,13 +52,13 @@ class SortedRows {
         });
   }
 
-  template <class T>
-  void fill_dropped(Team& team, T* output, T value) const {
+  template <class Output, class T>
+  void fill_dropped(Team& team, Output output, T value) const {
     team.run_ranges(segments_.batch, segments_.rows, [&](int64_t first, int64_t last) {
       for (int64_t example = first; example < last; ++example) {
         const Members dropped = members(example, segments_.num_segments);
         for (const uint32_t* i = dropped.begin; i < dropped.end; ++i) {
-          std::fill_n(output + (dropped.base + *i) * segments_.width, segments_.width, value);
+          fill(output + (dropped.base + *i) * segments_.width, segments_.width, value);
         }
       }
     });

@@ -7,23 +7,17 @@ namespace jaxops {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// A row of `width >= N` columns as whole vectors. The last one overlaps the one before, and
-// computes the same values for the columns that they share, so no access needs a mask.
+// A row of `width` columns as whole vectors. The last one overlaps the one before, and
+// computes the same values for the columns that they share, so no access needs a mask. A narrower
+// row is one vector, which only a Flexible pointer can read.
 template <int N>
 struct Columns {
   int64_t width;
   int64_t vectors() const { return static_cast<uint64_t>(width + N - 1) / N; }
-  int64_t offset(int64_t vector) const { return N == 1 ? vector : std::min(vector * N, width - N); }
+  int64_t offset(int64_t vector) const {
+    return N == 1 ? vector : std::min(vector * N, std::max<int64_t>(width - N, 0));
+  }
 };
-
-// As `std::fill_n`, which GCC does not vectorise at -O2.
-template <class T>
-JAXOPS_LOOP void fill(T* row, int64_t width, T value) {
-  if (width < kLanes) return void(std::fill_n(row, width, value));
-  const Columns<kLanes> columns{width};
-  const Lanes<T, kLanes> values = value;
-  for (int64_t v = 0; v < columns.vectors(); ++v) values.store(row + columns.offset(v));
-}
 
 // Cuts `width` columns into strips of whole vectors. The last strip takes the remainder.
 struct Strips {

@@ -50,19 +50,19 @@ constexpr int kExpTerms = sizeof(T) == 4 ? 6 : 14;
 template <class T>
 constexpr T kExpRounder = kRounder<T> + kExponentBias<T>;
 
-// x, less the nearest multiple of ln 2. `biased` is x / ln 2 + kExpRounder.
-template <class T, int N>
+// x, less the nearest multiple of ln 2. `biased` is x / ln 2 + kExpRounder + kScale.
+template <int kScale = 0, class T, int N>
 JAXOPS_INLINE Lanes<T, N> reduced_for_exp(const Lanes<T, N>& x, const Lanes<T, N>& biased) {
   constexpr T kLn2High = 0.693145751953125;  // few bits, so that its multiples are exact
   constexpr T kLn2Low = 1.42860682030941723212e-6;
-  const Lanes<T, N> n = biased - kExpRounder<T>;
+  const Lanes<T, N> n = biased - (kExpRounder<T> + kScale);
   return kFusesProducts && sizeof(T) == 4 ? x - n * T(kLn2) : x - n * kLn2High - n * kLn2Low;
 }
 
-// exp(x) where the result is a normal number, or NaN.
-template <class T, int N>
+// exp(x) * 2^kScale where that is a normal number, or NaN.
+template <int kScale = 0, class T, int N>
 JAXOPS_INLINE Lanes<T, N> exp_from(const Lanes<T, N>& x, const Lanes<T, N>& biased) {
-  const Lanes<T, N> series = polynomial<kExpTerms<T>>(reduced_for_exp(x, biased),
+  const Lanes<T, N> series = polynomial<kExpTerms<T>>(reduced_for_exp<kScale>(x, biased),
                                                       [](auto i) { return kExpCoefficient<T, i>; });
   return series * reinterpret<T>(bits_of(biased) << kMantissaBits<T>);
 }
@@ -102,23 +102,21 @@ JAXOPS_INLINE Fraction<T, N> exp_as_fraction(const Lanes<T, N>& x) {
   return {whole, tail * power + (power - whole)};
 }
 
-// exp(x) for -inf, NaN, and magnitudes below 64 (512 in doubles), where any number of results can
-// be summed. Any other x raises the overflow or the invalid flag.
-template <class T, int N>
-JAXOPS_INLINE Lanes<T, N> exp_if_moderate(const Lanes<T, N>& x) {
-  constexpr T kStretch = sizeof(T) == 4 ? 0x1p122 : 0x1p1015;
-  const auto has_weight = x != -kInfinity<T>;
-  const Lanes<T, N> kept = zero_unless(has_weight, x), stretched = kept * kStretch;
-  return zero_unless(has_weight,
-                     exp_from(kept, stretched * T(1 / kLn2 / kStretch) + kExpRounder<T>));
+// exp(x) * 2^kScale, or NaN. It is held between the smallest normal number and the largest power
+// of two, or a little above them.
+template <int kScale, class T, int N>
+JAXOPS_INLINE Lanes<T, N> clamped_exp(const Lanes<T, N>& x) {
+  constexpr T kLow = (1.25 - kExponentBias<T> - kScale) * kLn2;
+  constexpr T kHigh = (0.25 + kExponentBias<T> - kScale) * kLn2;
+  const Lanes<T, N> clamped = min(kHigh, max(kLow, x));
+  const Lanes<T, N> biased = clamped * T(1 / kLn2) + (kExpRounder<T> + kScale);
+  return exp_from<kScale>(clamped, biased);
 }
 
 // Has the kernel start again on its careful pass, if overflow is one of its hazards.
 template <class T, int N>
 JAXOPS_INLINE void raise_overflow_if(const Lanes<T, N>& mask) {
-  T any_lane = 0;
-  unroll<N>([&](auto lane) { any_lane |= mask[lane]; });
-  if (any_lane) {
+  if (any(mask)) {
     volatile float largest = std::numeric_limits<float>::max();
     largest = largest * 2;
   }

@@ -257,6 +257,12 @@ JAXOPS_INLINE Lanes<T, N> zero_unless(const Like<Bits<T>, N>& mask, const Lanes<
   return reinterpret<T>(mask & bits_of(a));
 }
 
+template <class T, int N>
+JAXOPS_INLINE bool any(const Lanes<T, N>& mask) {
+  T bits = 0;
+  for (int lane = 0; lane < N; ++lane) bits |= mask[lane];
+  return bits;
+}
 JAXOPS_INLINE bool any(const Lanes<uint32_t, kLanes>& mask) {
 #ifdef __AVX2__
   return __builtin_ia32_movmskps256(reinterpret<float>(mask).r[0]);

@@ -4,6 +4,7 @@
 // their range, it runs again in Extended numbers, which have an exponent of their own.
 #pragma once
 
+#include "simd/arrays.h"
 #include "simd/elementary.h"
 #include "simd/records.h"
 
@@ -97,17 +98,23 @@ JAXOPS_INLINE Extended<N> product_or_zero(const Extended<N>& a, const Extended<N
   return {product_or_zero(a.mantissa, b.mantissa), a.exponent + b.exponent};
 }
 
-// The types of one run of a kernel: N lanes of data of type T, in doubles or with care.
-template <class T_, int N_, bool kCareful_>
+// In place of a type of data: each array is float32 or of a half type, and its rows may be narrow.
+struct AnyFloat32;
+
+// The types of one run of a kernel: N lanes of some data, in doubles or with care.
+template <class Stored, int N_, bool kCareful_>
 struct Math {
-  using T = T_;
+  static constexpr bool kIsFlexible = std::is_same_v<Stored, AnyFloat32>;
+  using T = std::conditional_t<kIsFlexible, float, Stored>;
+  using Input = std::conditional_t<kIsFlexible, Flexible<const float>, const T*>;
+  using Output = std::conditional_t<kIsFlexible, Flexible<float>, T*>;
   static constexpr int N = N_;
   static constexpr bool kCareful = kCareful_;
   static constexpr bool kIsDouble = std::is_same_v<T, double>;
   using X = Lanes<T, N>;
   using Count = Lanes<Bits<T>, N>;
   using Number = std::conditional_t<kCareful, Extended<N>, Doubles<N>>;
-  using OneLane = Math<T, 1, kCareful>;
+  using OneLane = Math<Stored, 1, kCareful>;
 
   static Number up(const X& x) { return convert<double>(x); }
   static X down(const Number& number) {
@@ -137,14 +144,6 @@ struct Math {
       return erasing_product(a, b);
     } else {
       return a * b;
-    }
-  }
-  // As `down`, but a result that is merely too small for float32 raises no flag.
-  static X down_quietly(const Number& number) {
-    if constexpr (kCareful || kIsDouble) {
-      return down(number);
-    } else {
-      return down(zero_unless(~(abs(number) < std::numeric_limits<T>::min()), number));
     }
   }
 };

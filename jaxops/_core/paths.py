@@ -1,0 +1,160 @@
+"""The ways to compute one function, and the choice among them at lowering."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+from jax import Array
+from jax.interpreters import mlir
+
+from jaxops._core.sharding import Shards, explicit_mesh, on_each_shard
+
+Function = Callable[..., Sequence[Array]]
+BatchAxes = Sequence[int | None]  # each is 0 or None
+
+
+class KernelPath(NamedTuple):
+    function: Function
+    load_failure: Callable[[], str | None]
+    shards: Shards | None  # None if one of the op's own axes is sharded on an Explicit mesh
+    partitions: bool  # whether XLA can split it over the devices of an Auto mesh
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Paths:
+    """The ways to compute one function from arrays to a list of arrays."""
+
+    name: str
+    # Gives results of the right types, and is far quicker to trace than `portable` may be.
+    outline: Function
+    portable: Function
+    kernels: Mapping[str, KernelPath]  # by platform
+    kernel_required: bool
+    # Whether JAX's own transforms may take `portable` apart.
+    transparent: bool
+    # Each set of arguments, by position, in which the function is linear.
+    linear_in: tuple[frozenset[int], ...] = ()
+    # The first result alone, summed over the `rank` leading axes of all arguments but the first.
+    of_shared: "Paths | None" = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def vmap(self, axes: BatchAxes) -> "Paths":
+        return self._map(lambda function: jax.vmap(function, tuple(axes)))
+
+    def vmap_and_sum(self, axes: BatchAxes, is_summed: Sequence[bool]) -> "Paths":
+        """`vmap`, with some results summed over the batch: the gradients of what it shares."""
+
+        def summing(function: Function) -> Function:
+            return lambda *args: [
+                y.sum(0) if summed else y
+                for y, summed in zip(function(*args), is_summed, strict=True)
+            ]
+
+        each = self.vmap(axes)._map(summing)
+        if not (self.of_shared and is_summed[0] and axes[0] is None):
+            return each
+
+        def replacing_first(function: Function, direct: Function) -> Function:
+            return lambda *args: [*direct(*args), *function(*args)[1:]]
+
+        direct = self.of_shared._map(functools.partial(_on_batch, axes=axes))
+        # Called with more axes, it serves an enclosing `vmap` that shares the operand too.
+        return dataclasses.replace(each._map(replacing_first, direct), of_shared=direct)
+
+    def _map(self, transform: Callable[..., Function], *others: "Paths") -> "Paths":
+        """These paths, with each function transformed, beside its like in any `others`."""
+        every = self, *others
+        return dataclasses.replace(
+            self,
+            outline=transform(*(paths.outline for paths in every)),
+            portable=transform(*(paths.portable for paths in every)),
+            kernels={
+                platform: kernel._replace(
+                    function=transform(*(paths.kernels[platform].function for paths in every))
+                )
+                for platform, kernel in self.kernels.items()
+            },
+            of_shared=None,
+        )
+
+
+def _on_batch(function: Function, axes: BatchAxes) -> Function:
+    """For `of_shared`: gives one more batch axis to the arguments that this `vmap` shares."""
+
+    def run(first: Array, *rest: Array, rank: int = 0) -> Sequence[Array]:
+        stack = jax.vmap(lambda *xs: xs, tuple(axes[1:]))
+        for _ in range(rank):
+            stack = jax.vmap(stack)
+        return function(first, *stack(*rest), rank=rank + 1)
+
+    return run
+
+
+def _is_on_one_device(module: mlir.ModuleContext) -> bool:
+    """Whether each array is whole on its device. XLA would gather any other for an FFI call."""
+    context = module.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        return all(size == 1 or axis in context.manual_axes for axis, size in sizes)
+    return context.num_devices == 1
+
+
+@functools.cache
+def _warn_once(platform: str, failure: str) -> None:
+    warnings.warn(
+        f"jaxops runs its slower portable path, as its {platform.upper()} kernels did not load: "
+        f"{failure}. Reinstall it with a C++ compiler present; to work inside a checkout, "
+        f"install with `pip install -e .`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def native_refusal(name: str, cause: str) -> NotImplementedError:
+    return NotImplementedError(f"{name}: implementation='native' {cause}; use None or 'xla'")
+
+
+def choose_path(
+    paths: Paths, ctx: mlir.LoweringRuleContext, platform: str | None
+) -> tuple[Function, bool]:
+    """The function to lower, and whether it is a kernel that XLA is to split over devices."""
+    module, portable = ctx.module_context, (paths.portable, False)
+    if not paths.kernels:
+        return portable
+    # Under `compute_on("device_host")`, a GPU's program lowers for the CPU but lacks its kernels.
+    kernel = paths.kernels.get(platform) if platform and platform in module.platforms else None
+    exporting = module.lowering_parameters.for_export
+    if paths.kernel_required:
+        if exporting:
+            raise native_refusal(paths.name, "cannot be exported")
+        if kernel is None:
+            platforms = " or ".join(map(str.upper, paths.kernels))
+            raise native_refusal(paths.name, f"runs only on a {platforms}")
+        if failure := kernel.load_failure():
+            raise native_refusal(paths.name, f"needs the kernels, which did not load: {failure}")
+        return _on_every_device(kernel, ctx) or (kernel.function, False)
+    if kernel is None or exporting or not (chosen := _on_every_device(kernel, ctx)):
+        return portable
+    if failure := kernel.load_failure():
+        _warn_once(platform, failure)
+        return portable
+    return chosen
+
+
+def _on_every_device(
+    kernel: KernelPath, ctx: mlir.LoweringRuleContext
+) -> tuple[Function, bool] | None:
+    """As `choose_path`, or None if XLA would gather the kernel's arrays."""
+    if _is_on_one_device(ctx.module_context):
+        return kernel.function, False
+    if not kernel.shards or isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
+        return None
+    mesh = explicit_mesh([*ctx.avals_in, *ctx.avals_out])
+    if mesh and not mesh.auto_axes:
+        return on_each_shard(kernel.function, kernel.shards, mesh, ctx.avals_out), False
+    return (kernel.function, True) if kernel.partitions else None

@@ -1,0 +1,103 @@
+// Conversions between float32 and the two half types.
+#pragma once
+
+#include "simd/lanes.h"
+
+namespace jaxops {
+
+enum class Format : uint8_t { kFloat32, kBfloat16, kFloat16 };
+
+template <int N>
+using HalfBits = typename RegisterOf<uint16_t, N>::type;
+
+template <int N>
+JAXOPS_INLINE Lanes<uint32_t, N> widened(HalfBits<N> bits) {
+  Lanes<uint32_t, N> out;
+  if constexpr (N == 1) {
+    out.r[0] = bits;
+#if defined(__AVX2__) && !defined(__clang__)  // GCC would take each half apart
+  } else if constexpr (N == 8) {
+    out.r[0] = decltype(+out.r[0])(__builtin_ia32_pmovzxwd256(RegisterOf<short, 8>::type(bits)));
+#endif
+  } else {
+    out.r[0] = __builtin_convertvector(bits, typename Lanes<uint32_t, N>::Register);
+  }
+  return out;
+}
+
+template <int N>
+JAXOPS_INLINE HalfBits<N> narrowed(const Lanes<uint32_t, N>& bits) {
+  if constexpr (N == 1) {
+    return bits.r[0];
+  } else {
+    return __builtin_convertvector(bits.r[0], HalfBits<N>);
+  }
+}
+
+template <int N>
+JAXOPS_INLINE Lanes<float, N> from_bfloat16(HalfBits<N> bits) {
+  return reinterpret<float>(widened<N>(bits) << 16);
+}
+
+// To the nearest, and on a tie to the even one.
+template <int N>
+JAXOPS_INLINE HalfBits<N> to_bfloat16(const Lanes<float, N>& x) {
+  const auto bits = bits_of(x);
+  return narrowed(((bits + 0x7fff + ((bits >> 16) & 1)) | is_nan(x)) >> 16);
+}
+
+constexpr float kSmallestNormalFloat16 = 0x1p-14f, kSmallestFloat16 = 0x1p-24f;
+
+template <int N>
+JAXOPS_INLINE Lanes<float, N> from_float16(HalfBits<N> half) {
+#ifdef __F16C__
+  using Shorts = RegisterOf<short, 8>::type;
+  if constexpr (N == 1) {
+    return __builtin_ia32_vcvtph2ps(Shorts{short(half)})[0];
+  } else {
+    return bit_cast<Lanes<float, N>>(__builtin_ia32_vcvtph2ps256(Shorts(half)));
+  }
+#else
+  constexpr uint32_t kRebias = (127 - 15) << 23, kField = 31 << 23;
+  const auto bits = widened<N>(half), moved = (bits & 0x7fff) << 13, field = moved & kField;
+  // A subnormal is read as the next exponent up, less that exponent's leading 1.
+  const auto subnormal = reinterpret<float>((moved & ~kField) + (kRebias + (1 << 23)));
+  const auto other = reinterpret<float>(moved + kRebias + ((field == kField) & kRebias));
+  const auto magnitude = select(field == 0, subnormal - kSmallestNormalFloat16, other);
+  return reinterpret<float>(bits_of(magnitude) | (bits & 0x8000) << 16);
+#endif
+}
+
+template <int N>
+JAXOPS_INLINE HalfBits<N> to_float16(const Lanes<float, N>& x) {
+#ifdef __F16C__
+  if constexpr (N == 1) {
+    return __builtin_ia32_vcvtps2ph(RegisterOf<float, 4>::type{x.r[0]}, 0)[0];
+  } else {
+    return HalfBits<N>(__builtin_ia32_vcvtps2ph256(x.r[0], 0));
+  }
+#else
+  using X = Lanes<float, N>;
+  // What is too large becomes 2^16, whose bits are those of infinity.
+  const X magnitude = select(is_nan(x), 0x1.8p16f, min(zero_unless(x == x, abs(x)), 0x1p16f));
+  const auto bits = bits_of(magnitude);
+  const auto normal = (bits - ((127 - 15) << 23) + 0xfff + ((bits >> 13) & 1)) >> 13;
+  // Beside one half, the last place of a float32 is that of a subnormal.
+  const auto subnormal = bits_of(magnitude + 0.5f) - bits_of(X(0.5f));
+  const auto is_subnormal = magnitude < kSmallestNormalFloat16;
+  return narrowed((is_subnormal & subnormal) | (~is_subnormal & normal) | (bits_of(x) >> 31) << 15);
+#endif
+}
+
+// The nearest number toward zero that `format` holds.
+template <int N>
+JAXOPS_INLINE Lanes<float, N> truncated(const Lanes<float, N>& x, Format format) {
+  if (format == Format::kFloat32) return x;
+  if (format == Format::kBfloat16) return reinterpret<float>(bits_of(x) & 0xffff0000);
+  const auto is_subnormal = abs(x) < kSmallestNormalFloat16;
+  const auto steps = convert<int32_t>(zero_unless(is_subnormal, x) * (1 / kSmallestFloat16));
+  return select(is_subnormal, convert<float>(steps) * kSmallestFloat16,
+                reinterpret<float>(bits_of(x) & ~uint32_t{0x1fff}));
+}
+
+}  // namespace jaxops
