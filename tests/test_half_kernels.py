@@ -67,3 +67,15 @@ def test_a_half_type_takes_the_kernel_with_no_float32_copy(record):
     assert "xbf16>" in calls
     # A softmax saves its unrounded output, and the gradient of `initial` needs that of `b` so.
     assert not large or "softmax" in record.name or record.name == "linear_recurrence"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("shape", "axis"), [((512, 256), 1), ((512, 256), 0), ((1 << 17,), 0)])
+@pytest.mark.parametrize("op", [jaxops.cumsum, lambda x, axis: jaxops.clip_by_norm(x, 1.0, axis)])
+def test_xla_makes_no_copy_on_the_way_to_a_kernel(op, shape, axis, dtype):
+    def run(x, grad):
+        output, pull = jax.vjp(lambda x: op(x, axis), x)
+        return output, pull(grad)
+
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    assert jax.jit(run).lower(x, x).compile().memory_analysis().temp_size_in_bytes < x.size / 4

@@ -12,6 +12,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 
 from jaxops._core.backends import ArrayType
+from jaxops._core.dtypes import is_half
 
 PARTITIONED_PREFIX = "partitioned_"
 
@@ -111,9 +112,10 @@ def _partitioned(ctx: mlir.LoweringRuleContext, rank: int, inner_rank: int) -> d
     }
 
 
-def _row_major(shape: tuple[int, ...]) -> list[int]:
-    """With axes of size 1 outermost, where a reshape puts them. XLA copies a half type if not."""
-    return sorted(range(len(shape))[::-1], key=lambda axis: shape[axis] == 1)
+def _row_major(aval: Any) -> list[int]:
+    """XLA copies a half type unless its axes of size 1 are outermost, where a reshape puts them."""
+    minor_to_major = range(aval.ndim - 1, -1, -1)
+    return sorted(minor_to_major, key=lambda axis: is_half(aval) and aval.shape[axis] == 1)
 
 
 def _shape(aval: Any) -> tuple[int, ...]:
@@ -122,7 +124,7 @@ def _shape(aval: Any) -> tuple[int, ...]:
 
 def _lower(ctx: mlir.LoweringRuleContext, *arrays: Any, call: _Call) -> Any:
     if call.inner_rank is None:
-        layouts = [_row_major(_shape(aval)) for aval in ctx.avals_in]
+        layouts = list(map(_row_major, ctx.avals_in))
         lower = jax.ffi.ffi_lowering(f"jaxops_{call.name}", operand_layouts=layouts)
     else:
         settings = _partitioned(ctx, call.batch_rank, call.inner_rank)

@@ -33,7 +33,7 @@ class SingleColumn<ReducerFor<Math<Stored, 1, kCareful>>> {
     if (R::kIsRare && !any(~is_dropped)) return true;
     const Ids spares = Ids::generate([&](int lane) { return segments_.num_segments + lane; });
     const Ids places = select(is_dropped, spares, ids);
-    const auto slots = bit_cast<Slots>(places);
+    const auto slots = slots_of(places);
     auto elements = load_elements<R>(bound_.elements, row);
     for_each_field(elements, [&](int, X& values) {  // or what they hold could raise a hazard
       if (R::kHazards) values = zero_unless(~for_data(is_dropped), values);
@@ -62,8 +62,7 @@ class SingleColumn<ReducerFor<Math<Stored, 1, kCareful>>> {
     const Ids ids = ids_at(row), is_dropped = ids >= segments_.num_segments;
     if (!R::kFillsDropped && any(is_dropped)) return !any(~is_dropped);
     if (segments_.num_segments == 0) return false;
-    const auto coefficients =
-        gather<typename R::Coefficients>(table, bit_cast<Slots>(ids & ~is_dropped));
+    const auto coefficients = gather<typename R::Coefficients>(table, slots_of(ids & ~is_dropped));
     const auto elements = load_elements<R>(bound_.elements, row);
     const X outputs = reducer_.map(coefficients, elements);
     if constexpr (R::kMarksRows) {
@@ -79,6 +78,11 @@ class SingleColumn<ReducerFor<Math<Stored, 1, kCareful>>> {
  private:
   using Slots = std::array<uint32_t, kLanes>;
 
+  static Slots slots_of(const Ids& places) {
+    auto slots = bit_cast<Slots>(places);
+    asm("" : "+m"(slots));  // loading each from memory is quicker than extracting it
+    return slots;
+  }
   Ids ids_at(int64_t row) const {
     return Ids::load(reinterpret_cast<const uint32_t*>(segments_.ids + row));
   }
