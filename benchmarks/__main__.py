@@ -4,7 +4,9 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 # Page faults on fresh buffers can swing a 3 ms op to 22 ms, whoever runs it. glibc reads these
 # settings only when a process starts.
@@ -23,10 +25,11 @@ def main() -> None:
 
     from benchmarks import report
     from benchmarks.cases import SUITES
-    from benchmarks.measure import measure
+    from benchmarks.measure import measure, measure_model
+    from benchmarks.models import models
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suite", choices=SUITES, default="main", help="which shapes to run")
+    parser.add_argument("--suite", choices=[*SUITES, "models"], default="main", help="what to run")
     parser.add_argument("--only", default="", help="a regular expression on '<op> <shape>'")
     parser.add_argument("--rounds", type=int, default=10, help="turns that each contender gets")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
@@ -34,19 +37,28 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="draw the speed-ups into this image")
     args = parser.parse_args()
 
+    def run(every: Iterable[Any], measure: Callable[[Any], Any]) -> list[Any]:
+        chosen = [each for each in every if re.search(args.only, each.title)]
+        if not chosen or args.rounds < 1:
+            parser.error("nothing to run: check --only and --rounds")
+        results = []
+        for number, each in enumerate(chosen, 1):
+            results.append((each, measure(each)))
+            print(f"[{number}/{len(chosen)}] {report.progress(*results[-1])}", file=sys.stderr)
+        return results
+
     if args.suite == "usage":
         jax.config.update("jax_num_cpu_devices", 4)
-    cases = [c for c in SUITES[args.suite]() if re.search(args.only, f"{c.op} {c.label}")]
-    if not cases or args.rounds < 1:
-        parser.error("nothing to run: check --only and --rounds")
-    results = []
-    for number, case in enumerate(cases, 1):
-        with_torch = args.suite == "main" and not args.no_torch
-        figures = measure(case, args.rounds, with_torch, "xla" if args.portable else None)
-        results.append((case, figures))
-        print(f"[{number}/{len(cases)}] {report.progress(case, figures)}", file=sys.stderr)
-
     device = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    if args.suite == "models":
+        if args.portable or args.chart:
+            parser.error("--portable and --chart do not apply to the models")
+        results = run(models(), lambda model: measure_model(model, args.rounds))
+        print(device, report.models(results), sep="\n\n")
+        return
+
+    with_torch, path = args.suite == "main" and not args.no_torch, "xla" if args.portable else None
+    results = run(SUITES[args.suite](), lambda case: measure(case, args.rounds, with_torch, path))
     summary = [report.summary(results)] if args.suite == "main" else []
     print(device, *summary, report.details(results), sep="\n\n")
     if args.chart:

@@ -21,6 +21,10 @@ class Case:
     shared: tuple[int, ...] = ()
     mesh: str | None = None  # "Auto" or "Explicit": the first axis is sharded over every device
 
+    @property
+    def title(self) -> str:
+        return f"{self.op} {self.label}"
+
 
 # The speed-up over plain JAX that each op aims for, forward plus backward.
 TARGETS = {

@@ -14,10 +14,12 @@ import numpy as np
 
 import jaxops
 from benchmarks.cases import Case
+from benchmarks.models import Model
 from benchmarks.plain_jax import BASELINES
 from jaxops._core import cpu_library
 
 OURS, PLAIN, TORCH, FLOOR = "jaxops", "plain JAX", "PyTorch", "floor"
+UNCLIPPED = "unclipped"
 
 
 @dataclasses.dataclass
@@ -48,21 +50,20 @@ def with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
-def _compiled(name: str, forward: Any, both: Any, arrays: list[Any], grad: Any) -> _Contender:
+def _compile(function: Any, *arrays: Any) -> tuple[Callable[[], Any], Figures]:
     start = time.perf_counter()
-    run_both = jax.jit(both).lower(grad, *arrays).compile()
+    run = jax.jit(function).lower(*arrays).compile()
     figures = Figures(compile=time.perf_counter() - start)
-    figures.temporary = getattr(run_both.memory_analysis(), "temp_size_in_bytes", math.nan)
+    figures.temporary = getattr(run.memory_analysis(), "temp_size_in_bytes", math.nan)
     cpu_library.take_peak_bytes()
-    jax.block_until_ready(run_both(grad, *arrays))
+    jax.block_until_ready(run(*arrays))
     figures.temporary += cpu_library.take_peak_bytes()
-    run_forward = jax.jit(forward).lower(*arrays).compile()
-    return _Contender(
-        name,
-        lambda: jax.block_until_ready(run_forward(*arrays)),
-        lambda: jax.block_until_ready(run_both(grad, *arrays)),
-        figures,
-    )
+    return lambda: jax.block_until_ready(run(*arrays)), figures
+
+
+def _compiled(name: str, forward: Any, both: Any, arrays: list[Any], grad: Any) -> _Contender:
+    run_both, figures = _compile(both, grad, *arrays)
+    return _Contender(name, _compile(forward, *arrays)[0], run_both, figures)
 
 
 def _floor(arrays: list[Any], grad: Any) -> _Contender:
@@ -83,15 +84,15 @@ def _floor(arrays: list[Any], grad: Any) -> _Contender:
     )
 
 
-def _require_agreement(case: Case, name: str, ours: list[Any], theirs: list[Any]) -> None:
+def _require_agreement(case: Case | Model, name: str, ours: list[Any], theirs: list[Any]) -> None:
     """Compare on the whole, since the baselines drift in long sums and half types."""
-    tolerance = 0.25 if case.dtype == "bfloat16" else 0.01
+    tolerance = 0.25 if ours[0].dtype == jnp.bfloat16 else 0.01
     for index, pair in enumerate(zip(ours, theirs, strict=True)):
         mine, other = (np.asarray(x, np.float64).ravel() for x in pair)
         compared = np.abs(mine) < 1e37  # each library fills an empty segment in its own way
         error = np.linalg.norm((mine - np.where(compared, other, 0))[compared])
         if np.isnan(mine).any() or not error <= tolerance * np.linalg.norm(mine[compared]):
-            raise AssertionError(f"{case.op} {case.label}: {name} disagrees on result {index}")
+            raise AssertionError(f"{case.title}: {name} disagrees on result {index}")
 
 
 def _time(run: Callable[[], Any], calls: int) -> float:
@@ -119,6 +120,22 @@ def measure(
                     time.sleep(0.02)  # and so do its own
     slowest_first = sorted(contenders, key=lambda contender: -contender.figures.both)
     return {contender.name: contender.figures for contender in slowest_first}
+
+
+def measure_model(model: Model, rounds: int) -> dict[str, Figures]:
+    arrays = jax.tree.map(jnp.asarray, model.make(np.random.default_rng(0)))
+    steps = [(OURS, model.ours), *((PLAIN, step) for step in model.plain)]
+    steps += [(UNCLIPPED, model.unclipped)] if model.unclipped else []
+    jax.clear_caches()
+    contenders = [(name, *_compile(step, *arrays)) for name, step in steps]
+    results = [(name, jax.tree.leaves(run())) for name, run, _ in contenders if name != UNCLIPPED]
+    for name, theirs in results[1:]:
+        _require_agreement(model, name, results[0][1], theirs)
+    for _ in range(rounds):
+        for _, run, figures in contenders:
+            figures.both = min(figures.both, _time(run, 1), _time(run, 1))
+    slowest_first = sorted(contenders, key=lambda contender: -contender[2].both)
+    return {name: figures for name, _, figures in slowest_first}
 
 
 def _contenders(case: Case, with_torch: bool, implementation: str | None) -> list[_Contender]:

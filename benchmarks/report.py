@@ -4,7 +4,8 @@ import statistics
 from pathlib import Path
 
 from benchmarks.cases import TARGETS, Case
-from benchmarks.measure import FLOOR, OURS, PLAIN, TORCH, Figures
+from benchmarks.measure import FLOOR, OURS, PLAIN, TORCH, UNCLIPPED, Figures
+from benchmarks.models import Model
 
 Results = list[tuple[Case, dict[str, Figures]]]
 
@@ -24,9 +25,9 @@ def _ratio(shapes: list[dict[str, Figures]], slower: str, faster: str) -> float:
     return statistics.geometric_mean(shape[slower].both / shape[faster].both for shape in shapes)
 
 
-def progress(case: Case, figures: dict[str, Figures]) -> str:
+def progress(case: Case | Model, figures: dict[str, Figures]) -> str:
     times = "  ".join(f"{name} {figures[name].both * 1e3:.3f}" for name in sorted(figures))
-    return f"{case.op} {case.label}: {_ratio([figures], PLAIN, OURS):.2f}x  ({times} ms)"
+    return f"{case.title}: {_ratio([figures], PLAIN, OURS):.2f}x  ({times} ms)"
 
 
 def summary(results: Results) -> str:
@@ -79,6 +80,24 @@ def details(results: Results) -> str:
         "the kernels' own included, are for forward plus backward, as jaxops / plain JAX."
     )
     return f"{legend}\n\n{table(headings, rows)}"
+
+
+def models(results: list[tuple[Model, dict[str, Figures]]]) -> str:
+    rows = []
+    for model, figures in results:
+        pair = figures[OURS], figures[PLAIN]
+        rows.append(
+            [
+                model.title,
+                f"{_ratio([figures], PLAIN, OURS):.2f}x",
+                " / ".join(f"{each.both * 1e3:.3g}" for each in pair),
+                f"{figures[UNCLIPPED].both * 1e3:.3g}" if UNCLIPPED in figures else "",
+                " / ".join(f"{each.compile:.2f}" for each in pair),
+                " / ".join(f"{each.temporary / 1e6:.1f}" for each in pair),
+            ]
+        )
+    headings = ["Model", "Speed-up", "Step (ms)", "Unclipped (ms)", "Compile (s)", "Temporary (MB)"]
+    return f"Pairs are jaxops / plain JAX.\n\n{table(headings, rows)}"
 
 
 def draw_chart(results: Results, device: str, path: Path) -> None:

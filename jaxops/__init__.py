@@ -11,6 +11,8 @@ from jaxops._ops.clip.api import (
 )
 from jaxops._ops.dot.api import reduce_dot, reduce_dot_bp, xw_plus_b, xw_plus_b_bp
 from jaxops._ops.graph.api import gather_segment_reduce, gather_segment_reduce_bp
+from jaxops._ops.per_example.api import ClippedGrad as ClippedGrad
+from jaxops._ops.per_example.api import clipped_grad
 from jaxops._ops.recurrence.api import linear_recurrence, linear_recurrence_bp
 from jaxops._ops.reduce.api import (
     reduce_logsumexp,
@@ -95,6 +97,7 @@ __all__ = [
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_by_norm_bp",
+    "clipped_grad",
     "cumlogsumexp",
     "cumlogsumexp_bp",
     "cumprod",

@@ -10,6 +10,7 @@ from flax import linen
 
 import jaxops
 from tests.helpers import assert_close
+from tests.per_example import assert_matches_vmap, factored_names
 
 pytestmark = pytest.mark.medium
 
@@ -110,3 +111,76 @@ def test_per_example_clipping_matches_optax():
     clipped = jax.vmap(jaxops.clip_by_global_norm, (0, None))(grads, 1.5)
     expected, _ = optax.per_example_global_norm_clip(grads, 1.5)
     assert_close([leaf.sum(axis=0) for leaf in clipped], expected)
+
+
+TOKENS = np.random.default_rng(2).integers(20, size=(4, 6)) * 7  # with repeats
+
+
+def next_token_loss(logits, tokens):
+    return optax.softmax_cross_entropy_with_integer_labels(logits[:-1], tokens[1:]).mean()
+
+
+def test_clipped_grad_of_a_flax_transformer():
+    class Transformer(linen.Module):
+        @linen.compact
+        def __call__(self, tokens):
+            table = linen.Embed(300, 64, name="table")
+            x = table(tokens) + self.param("positions", linen.initializers.normal(), (6, 64))
+            attention = linen.MultiHeadDotProductAttention(4, name="attention")
+            x += attention(linen.LayerNorm()(x), mask=np.tri(6, dtype=bool)[None])
+            x += linen.Dense(64, name="down")(jax.nn.gelu(linen.Dense(128, name="up")(x)))
+            return table.attend(x)
+
+    def loss(params, tokens):
+        return next_token_loss(Transformer().apply({"params": params}, tokens), tokens)
+
+    params = jax.jit(Transformer().init)(jax.random.key(0), TOKENS[0])["params"]
+    assert_matches_vmap(loss, params, TOKENS)
+    layers = ["up", "down", *(f"attention/{name}" for name in ("query", "key", "value", "out"))]
+    expected = {"table/embedding", *(f"{layer}/kernel" for layer in layers)}
+    assert factored_names(loss, params, TOKENS) == expected
+
+
+def test_clipped_grad_of_a_flax_cnn():
+    class Network(linen.Module):
+        @linen.compact
+        def __call__(self, image):
+            x = linen.max_pool(
+                jax.nn.relu(linen.Conv(8, (3, 3), name="early")(image)), (2, 2), (2, 2)
+            )
+            x = linen.Conv(32, (3, 3), 2, name="late")(linen.GroupNorm(2)(x))
+            return linen.Dense(10, name="head")(jax.nn.relu(x).ravel())
+
+    def loss(params, image, label):
+        return -jax.nn.log_softmax(Network().apply({"params": params}, image))[label]
+
+    images, labels = np.random.default_rng(3).standard_normal((4, 8, 8, 3), "f"), np.arange(4)
+    params = jax.jit(Network().init)(jax.random.key(0), images[0])["params"]
+    assert_matches_vmap(loss, params, images, labels)
+    assert factored_names(loss, params, images, labels) == {"late/kernel", "head/kernel"}
+
+
+def test_clipped_grad_of_an_equinox_model():
+    keys = jax.random.split(jax.random.key(0), 2)
+    layers = eqx.nn.Embedding(300, 48, key=keys[0]), eqx.nn.MLP(48, 140, 64, 1, key=keys[1])
+    params, static = eqx.partition(layers, eqx.is_array)
+
+    def loss(params, tokens):
+        table, mlp = eqx.combine(params, static)
+        return next_token_loss(jax.vmap(lambda token: mlp(table(token)))(tokens), tokens)
+
+    assert_matches_vmap(loss, params, TOKENS)
+    expected = {"0/weight", "1/layers/0/weight", "1/layers/1/weight"}
+    assert factored_names(loss, params, TOKENS) == expected
+
+
+def test_clipped_grad_of_an_nnx_mlp(nnx):
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(3, 32, rngs=rngs), jnp.tanh, nnx.Linear(32, 32, rngs=rngs)
+    graph, params = nnx.split(nnx.Sequential(*layers))
+
+    def loss(params, point, target):
+        return (nnx.merge(graph, params)(point).mean() - target) ** 2
+
+    assert_matches_vmap(loss, params, POINTS[:16], TARGETS)
+    assert len(factored_names(loss, params, POINTS[:16], TARGETS)) == 2

@@ -141,6 +141,13 @@ class Arguments:
             raise ValueError(f"{self.op}: {name} must be a scalar, got shape {array.shape}")
         return array
 
+    def bound(self, name: str, value: Any) -> Operand:
+        """A scalar from 0 to inf. A traced one cannot be checked."""
+        bound = self.scalar(name, value)
+        if not isinstance(bound, Tracer) and not float(bound) >= 0:
+            raise ValueError(f"{self.op}: {name} must be from 0 to inf, got {bound}")
+        return bound
+
     def require_shape(self, name: str, array: Operand, shape: tuple[int, ...], of: str) -> None:
         if array.shape != shape:
             raise ValueError(

@@ -160,6 +160,11 @@ def public_bp(method: Method) -> Method:
     return cast(Method, bp)
 
 
+def with_bare_signature(function: Method) -> Method:
+    cast(Any, function).__signature__ = _bare_signature(function)
+    return function
+
+
 def _bare_signature(method: Callable[..., Any]) -> inspect.Signature:
     """Without the annotations, whose long unions would bury it in `help()`."""
     parameters = inspect.signature(method).parameters.values()

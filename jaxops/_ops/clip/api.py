@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast
@@ -20,10 +19,7 @@ Tree = TypeVar("Tree")
 
 
 def _checked_bound(check: Arguments, clip_value: ArrayLike, dtype: DTypeLike) -> Operand:
-    bound = check.scalar("clip_value", clip_value)
-    if not isinstance(bound, Tracer) and not float(bound) >= 0:
-        raise ValueError(f"{check.op}: clip_value must be from 0 to inf, got {bound}")
-    return cast(bound, compute_dtype(dtype))
+    return cast(check.bound("clip_value", clip_value), compute_dtype(dtype))
 
 
 def _is_float0(leaf: Any) -> bool:

@@ -1,0 +1,1 @@
+"""The sum of each example's clipped gradient, without forming those gradients."""

@@ -1,0 +1,58 @@
+"""The reference for `clipped_grad`, and a view of what it has left in factors."""
+
+import jax
+import numpy as np
+
+import jaxops
+from jaxops._ops.per_example.factoring import Value, with_factors
+from jaxops._ops.per_example.terms import Factored
+from tests.helpers import assert_close
+
+
+def norm_of(tree):
+    return np.sqrt(sum(np.square(np.asarray(x, np.float64)).sum() for x in jax.tree.leaves(tree)))
+
+
+def examples_of(batch):
+    size = len(jax.tree.leaves(batch)[0])
+    return [jax.tree.map(lambda x, i=i: x[i], batch) for i in range(size)]
+
+
+def gradients_and_losses(loss, params, *batch):
+    """By `vmap(grad)`, with a float64 NumPy gradient for each example."""
+    each = jax.vmap(jax.value_and_grad(loss), (None, *[0] * len(batch)))
+    losses, grads = jax.jit(each)(params, *batch)
+    return examples_of(jax.tree.map(lambda x: np.asarray(x, np.float64), grads)), losses
+
+
+def clipped_sum(grads, bound):
+    scales = [min(1, bound / norm) if (norm := norm_of(grad)) else 1 for grad in grads]
+    return jax.tree.map(lambda *xs: np.tensordot(scales, np.stack(xs), 1), *grads)
+
+
+def assert_matches_vmap(loss, params, *batch, tolerance=5e-5):
+    """With a bound that clips half of the examples."""
+    grads, losses = gradients_and_losses(loss, params, *batch)
+    norms = np.array(list(map(norm_of, grads)))
+    bound = float(np.median(norms))
+    result = jaxops.clipped_grad(loss, bound)(params, *batch)
+    assert_close((result.norms, result.losses), (norms, losses), tolerance, of_largest=0)
+    types = jax.tree.map(lambda x: (x.shape, x.dtype), (result.grads, params))
+    assert types[0] == types[1]
+    expected = clipped_sum(grads, bound)
+    errors = jax.tree.map(lambda x, y: np.asarray(x, np.float64) - y, result.grads, expected)
+    assert norm_of(errors) < tolerance * norm_of(expected)
+
+
+def factored_names(loss, params, *batch):
+    """The parameters whose gradients are not formed for each example."""
+    names = set()
+
+    def trace(params, example):
+        values = with_factors(jax.grad(loss), params, *example)
+        for path, value in jax.tree.leaves_with_path(values, lambda x: isinstance(x, Value)):
+            if isinstance(value.cheapest(), Factored):
+                names.add(jax.tree_util.keystr(path, simple=True, separator="/"))
+
+    jax.eval_shape(trace, params, examples_of(batch)[0])
+    return names
