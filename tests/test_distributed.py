@@ -54,5 +54,6 @@ def test_two_processes(tmp_path):
     for index in range(2):
         automatic, manual = pickle.loads((tmp_path / str(index)).read_bytes())
         assert_close([automatic[0], manual[0]], [expected] * 2)
-        assert not automatic[1]
+        assert "jaxops_cumprod_bp" in automatic[1]
         assert "jaxops_cumprod_bp" in manual[1]
+        assert "jaxops_segment_max_bp" in set(manual[1]) - set(automatic[1])  # its rows are sharded

@@ -31,6 +31,8 @@ def expected_value(record, sample):
         if "softmax" in record.name:  # +inf takes all the weight
             exact = exact.replace(data=np.minimum(exact.arrays["data"], 1e300))
             value = record.reference(**exact.arrays, **exact.options)
+            has_no_weight = (exact.arrays["data"] == -inf).all(0)
+            value = np.where(has_no_weight, -inf if "log" in record.name else 0, value)
             return np.where(value < -1e299, -inf, value)
         value = record.reference(**exact.arrays, **exact.options)
     if "clip" in record.name:
