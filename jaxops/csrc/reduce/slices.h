@@ -118,13 +118,15 @@ class RowLayout {
       const int64_t vectors = (end - begin) / kLanes, stride = kLanes * view_.inner;
       State states[kLanes];
       const int slices = count(block);
-      for (int lane = 0; lane < slices; ++lane) {
-        State state = bound.reducer.start();
-        const int64_t first = first_vector(starts, lane, begin);
-        add_each(bound.reducer, state, vectors,
-                 [&](int64_t v) { return bound.load(first + v * stride); });
-        states[lane] = state;
-      }
+      bound_.with_known_formats([&](const BoundReducer<R>& known) {
+        for (int lane = 0; lane < slices; ++lane) {
+          State state = known.reducer.start();
+          const int64_t first = first_vector(starts, lane, begin);
+          add_each(known.reducer, state, vectors,
+                   [&](int64_t v) { return known.load(first + v * stride); });
+          states[lane] = state;
+        }
+      });
       if (is_interleaved_) deinterleave(states);
       std::fill(states + slices, states + kLanes, states[slices - 1]);
       merge_lanes<1>(bound.reducer, states);
@@ -148,17 +150,18 @@ class RowLayout {
       const bool is_cached = kFolds<R> && view_.length <= 2048;
       const int64_t upcoming =
           is_cached ? kLanes * view_.length * item_bytes(bound.output) : kPrefetchBytes;
-      for (int lane = 0; lane < slices; ++lane) {
-        const Coefficients own = is_interleaved_
-                                     ? interleaved(*coefficients, lane)
-                                     : broadcast_lane<Coefficients>(*coefficients, lane);
-        const int64_t first = first_vector(starts, lane, begin), inner = view_.inner;
-        for (int64_t v = 0; v < columns.vectors(); ++v) {
-          const int64_t at = first + columns.offset(v) * inner;
-          store(bound.reducer.map(own, bound.load(at, upcoming)), bound.output + at, policy);
+      return bound_.with_known_formats([&](const BoundReducer<R>& known) {
+        for (int lane = 0; lane < slices; ++lane) {
+          const Coefficients own = is_interleaved_
+                                       ? interleaved(*coefficients, lane)
+                                       : broadcast_lane<Coefficients>(*coefficients, lane);
+          const int64_t first = first_vector(starts, lane, begin), inner = view_.inner;
+          for (int64_t v = 0; v < columns.vectors(); ++v) {
+            const int64_t at = first + columns.offset(v) * inner;
+            store(known.reducer.map(own, known.load(at, upcoming)), known.output + at, policy);
+          }
         }
-      }
-      return;
+      });
     }
     for (int64_t t = begin; t < end; ++t) {
       scatter(bound.reducer.map(*coefficients, gather(starts, t)), bound.output + t * view_.inner,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rules/reducer_base.h"
+#include "runtime/dispatch.h"
 
 namespace jaxops {
 
@@ -43,6 +44,25 @@ struct BoundReducer {
 
   auto load(int64_t at, int64_t upcoming = kPrefetchBytes) const {
     return load_elements<R>(elements, at, upcoming);
+  }
+
+  // Calls `loop(copy)` with a copy of this. The loop is built a second time for bfloat16, with that
+  // as a constant, where asking for each vector's format would take as long as the arithmetic.
+  template <class Loop>
+  void with_known_formats(Loop loop) const {
+    if constexpr (M::kIsFlexible && !M::kCareful && kHasPlainFloat32) {
+      const auto is_bfloat16 = [](auto array) { return array.format == Format::kBfloat16; };
+      if (std::all_of(elements.begin(), elements.end(), is_bfloat16) &&
+          (!kMaps<R> || is_bfloat16(output))) {
+        BoundReducer known = *this;
+        unroll<kElementArrays<R>>(
+            [&](auto i) { known.elements[i] = {elements[i].data, Format::kBfloat16}; });
+        known.output = {output.data, Format::kBfloat16};
+        known.reducer.settings.clipped_format = Format::kBfloat16;
+        return loop(known);
+      }
+    }
+    loop(BoundReducer(*this));
   }
 
   // Finishes the groups from `at` on, of which only the first `count` need exist.

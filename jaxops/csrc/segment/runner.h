@@ -2,7 +2,7 @@
 //
 // The rows come from a source, whose `row(example, i)` gives a function from a vector's index and
 // offset to the reducer's elements there, and whose `prefetch(example, i)` asks for them early.
-// Earlier still, `prefetch_ids(i)` asks for whatever says where they are.
+// Its `Reader` folds them in the order of their segments.
 #pragma once
 
 #include "rules/bound_reducer.h"
@@ -21,8 +21,47 @@ JAXOPS_INLINE void prefetch(const Pointer& items, int64_t count) {
   for (int64_t at = 0; at < bytes; at += 64) prefetch_near(items, at);
 }
 
+template <class R, class... Row>
+JAXOPS_INLINE void fold_row(const R& reducer, Columns<R::Math::N> columns,
+                            typename R::State* states, const Row&... row) {
+  for (int64_t v = 0; v < columns.vectors(); ++v) {
+    typename R::State state = states[v];
+    (reducer.add(state, row(v, columns.offset(v))), ...);
+    states[v] = state;
+  }
+}
+
+// A reader for any source that also has `prefetch_ids(i)`, to ask for what says where a row is.
+template <class Source>
+struct RowByRow {
+  RowByRow(const Source& source, int64_t example, Members) : source(source), example(example) {}
+
+  template <class R>
+  void fold(const R& reducer, Columns<R::Math::N> columns, Members members,
+            typename R::State* states) const {
+    const Source own = source;
+    const auto take = [&](const uint32_t* i) {
+      if (members.limit - i > 4 * kRowsAhead) {
+        own.prefetch_ids(members.base + i[4 * kRowsAhead]);
+        own.prefetch(example, members.base + i[kRowsAhead]);
+      }
+      return own.row(example, members.base + *i);
+    };
+    const uint32_t* i = members.begin;
+    for (; !R::Math::kCareful && members.end - i >= 4; i += 4) {
+      fold_row(reducer, columns, states, take(i), take(i + 1), take(i + 2), take(i + 3));
+    }
+    for (; i < members.end; ++i) fold_row(reducer, columns, states, take(i));
+  }
+
+  const Source& source;
+  const int64_t example;
+};
+
 template <class R>
 struct StoredRows {
+  using Reader = RowByRow<StoredRows>;
+
   ElementArrays<R> arrays;
   int64_t width;
   int64_t upcoming = kPrefetchBytes;  // 0 if the rows are read out of order
@@ -93,7 +132,7 @@ class SegmentRunner {
         return reinterpret_cast<const Coefficients*>(address_of(grad));
       }
     }
-    const int64_t parts = kFolds<R> ? count_parts() : 0, size = table_size() + kSpareStates;
+    const int64_t parts = kFolds<R> ? count_parts() : 0, size = table_size() + spare_states();
     const Scratch<State> tables(checked_product({segments_.batch, parts, size}));
     if constexpr (kFolds<R>) {
       const int64_t rows = segments_.rows, share = ceil_div(rows, parts);
@@ -119,9 +158,12 @@ class SegmentRunner {
 
  private:
   static constexpr bool kRowsAreStored = std::is_same_v<Source, StoredRows<R>>;
-  static constexpr int kSpareStates = N == 1 ? kLanes : 0;  // see SingleColumn
+  // Only float64 has one lane for rows of several columns.
+  static constexpr bool kHasRowLoops = N > 1 || !kRowsAreStored || R::Math::kIsDouble;
 
   int64_t table_size() const { return segments_.num_segments * vectors_; }
+  bool is_single_column() const { return N == 1 && kRowsAreStored && segments_.width == 1; }
+  int64_t spare_states() const { return is_single_column() ? kSpareStates : 0; }
   // Whether a table has the layout of the segments' own arrays.
   bool tables_are_flat() const { return segments_.width % N == 0 && !segments_.is_renumbered(); }
   template <class Item>
@@ -142,13 +184,13 @@ class SegmentRunner {
   }
 
   // Calls `visit(row, columns, items)` with each row's part of `table`, or null if it is dropped.
-  // In a single column, `at_once(row)` is first offered each kLanes rows.
-  template <class Item, class AtOnce, class Visit>
-  void for_each_row(int64_t begin, int64_t end, Item* table, AtOnce at_once, Visit visit) const {
+  template <class Item, class Visit>
+  void for_each_row(int64_t begin, int64_t end, Item* table, Visit visit) const {
     const Segments segments = segments_;
-    const bool prefetches = N > 1 && !fits_cache<Item>();
-    const auto one_by_one = [&](Columns<N> columns, int64_t first, int64_t last) {
-      for (int64_t i = first; i < last; ++i) {
+    const bool prefetches = !fits_cache<Item>();
+    const auto one_by_one = [&](Columns<N> columns) {
+      for (int64_t i = begin; i < end; ++i) {
+        if (R::kIsRare && (i = segments.next_kept(i, end)) == end) break;
         if (prefetches && i + kRowsAhead < end && segments.keeps(segments.ids[i + kRowsAhead])) {
           prefetch(table + segments.ids[i + kRowsAhead] * columns.vectors(), columns.vectors());
         }
@@ -156,46 +198,23 @@ class SegmentRunner {
         visit(i, columns, segments.keeps(id) ? table + id * columns.vectors() : nullptr);
       }
     };
-    if (N > 1 && segments.width <= N) return one_by_one({N}, begin, end);  // with no inner loop
-    if (N > 1 || segments.width > 1) return one_by_one({segments.width}, begin, end);
-    const bool is_large = table_size() * sizeof(Item) > 1 << 16;
-    for (int64_t i = begin; i < end; i += kLanes) {
-      prefetch_near(segments.ids + i, kPrefetchBytes);
-      if (is_large && i + 8 * kLanes <= end) {
-        unroll<kLanes>([&](auto lane) {
-          prefetch_near(table, segments.ids[i + 4 * kLanes + lane] * int64_t{sizeof(Item)});
-        });
-      }
-      if (i + kLanes > end || !at_once(i)) one_by_one({1}, i, std::min(end, i + kLanes));
+    if constexpr (N > 1 || !kRowsAreStored) {
+      if (vectors_ == 1) return one_by_one({N});  // with no inner loop
     }
-  }
-
-  auto single_column() const {
-    if constexpr (N == 1 && kRowsAreStored) {
-      return SingleColumn<R>(bound_, segments_);
-    } else {
-      return NoSingleColumn();
-    }
+    one_by_one({segments.width});
   }
 
   JAXOPS_LOOP void fold_rows(int64_t example, int64_t begin, int64_t end, State* table) const {
     const R reducer = bound_.reducer;
     const Source source = source_;
-    const auto column = single_column();
-    std::fill_n(table, table_size() + kSpareStates, reducer.start());
-    for_each_row(
-        begin, end, table, [&](int64_t i) { return column.fold(i, table); },
-        [&](int64_t i, Columns<N> columns, State* states) {
-          if (states) fold_row(reducer, columns, states, source.row(example, i));
-        });
-  }
-
-  template <class... Row>
-  static void fold_row(const R& reducer, Columns<N> columns, State* states, const Row&... row) {
-    for (int64_t v = 0; v < columns.vectors(); ++v) {
-      State state = states[v];
-      (reducer.add(state, row(v, columns.offset(v))), ...);
-      states[v] = state;
+    std::fill_n(table, table_size() + spare_states(), reducer.start());
+    if constexpr (N == 1 && kRowsAreStored) {
+      if (is_single_column()) return SingleColumn<R>(bound_, segments_).fold(begin, end, table);
+    }
+    if constexpr (kHasRowLoops) {
+      for_each_row(begin, end, table, [&](int64_t i, Columns<N> columns, State* states) {
+        if (states) fold_row(reducer, columns, states, source.row(example, i));
+      });
     }
   }
 
@@ -209,7 +228,7 @@ class SegmentRunner {
       if (original < 0) continue;
       State* states = nullptr;
       if constexpr (kFolds<R>) {
-        const int64_t size = table_size() + kSpareStates;
+        const int64_t size = table_size() + spare_states();
         states = tables + example * (parts * size - table_size()) + segment * vectors_;
         for (int64_t part = 1; part < parts; ++part) {
           merge_row(states, states + part * size, at_once * vectors_);
@@ -228,21 +247,24 @@ class SegmentRunner {
                             const Coefficients* table) const {
     const R reducer = bound_.reducer;
     const Source source = source_;
-    const auto column = single_column();
     const auto output = bound_.output;
     const uintptr_t policy = policy_;
     const int64_t width = segments_.width;
-    for_each_row(
-        begin, end, table, [&](int64_t i) { return column.map(i, table, policy); },
-        [&](int64_t i, Columns<N> columns, const Coefficients* coefficients) {
-          if (coefficients) {
-            return map_row(reducer, columns, coefficients, source.row(example, i), i,
-                           output + i * width, policy);
-          }
-          for (int64_t v = 0; R::kFillsDropped && v < columns.vectors(); ++v) {
-            store(X(R::kDropped), output + (i * width + columns.offset(v)), policy);
-          }
-        });
+    if constexpr (N == 1 && kRowsAreStored) {
+      if (is_single_column())
+        return SingleColumn<R>(bound_, segments_).map(begin, end, table, policy);
+    }
+    if constexpr (kHasRowLoops) {
+      for_each_row(begin, end, table, [&](int64_t i, Columns<N> columns, const Coefficients* own) {
+        if (own) {
+          return map_row(reducer, columns, own, source.row(example, i), i, output + i * width,
+                         policy);
+        }
+        for (int64_t v = 0; R::kFillsDropped && v < columns.vectors(); ++v) {
+          store(X(R::kDropped), output + (i * width + columns.offset(v)), policy);
+        }
+      });
+    }
   }
 
   template <class Row>
@@ -260,46 +282,35 @@ class SegmentRunner {
 
   void run_sorted() {
     const SortedRows sorted(team_, segments_);
+    Source source = source_;
+    if constexpr (kRowsAreStored) source.upcoming = 0;
     sorted.for_each_range(team_, [&](int64_t example, int64_t first, int64_t last) {
-      const Scratch<State> states(vectors_);
-      const Scratch<Coefficients> coefficients(vectors_);
-      for (int64_t segment = first; segment < last; ++segment) {
-        run_segment(example, segment, sorted.members(example, segment), states.data(),
-                    coefficients.data());
-      }
+      run_segments(source, sorted, example, first, last);
     });
     if constexpr (kMaps<R> && R::kFillsDropped)
       sorted.fill_dropped(team_, bound_.output, R::kDropped);
   }
 
-  JAXOPS_LOOP void run_segment(int64_t example, int64_t segment, Members members, State* states,
-                               Coefficients* coefficients) const {
-    const int64_t original = segments_.original(example, segment);
-    if (original < 0) return;
+  JAXOPS_LOOP void run_segments(const Source source, const SortedRows& sorted, int64_t example,
+                                int64_t first, int64_t last) const {
     const R reducer = bound_.reducer;
-    Source source = source_;
-    if constexpr (kRowsAreStored) source.upcoming = 0;
     const Columns<N> columns{segments_.width};
-    const auto take = [&](const uint32_t* i) {
-      if (members.limit - i > 4 * kRowsAhead) {
-        source.prefetch_ids(members.base + i[4 * kRowsAhead]);
-        source.prefetch(example, members.base + i[kRowsAhead]);
-      }
-      return source.row(example, members.base + *i);
-    };
-    std::fill_n(states, columns.vectors(), reducer.start());
-    const uint32_t* i = members.begin;
-    for (; !R::Math::kCareful && members.end - i >= 4; i += 4) {
-      fold_row(reducer, columns, states, take(i), take(i + 1), take(i + 2), take(i + 3));
-    }
-    for (; i < members.end; ++i) fold_row(reducer, columns, states, take(i));
-    const int64_t start = original * columns.width;
-    bound_.finish_row(start, columns, states, coefficients);
-    if constexpr (kMaps<R>) {
-      for (const uint32_t* i = members.begin; i < members.end; ++i) {
-        const int64_t row = members.base + *i;
-        map_row(reducer, columns, coefficients, source.row(example, row), row,
-                bound_.output + row * columns.width, policy_);
+    const Scratch<State> states(vectors_);
+    const Scratch<Coefficients> coefficients(vectors_);
+    typename Source::Reader reader(source, example, sorted.members(example, first, last));
+    for (int64_t segment = first; segment < last; ++segment) {
+      const int64_t original = segments_.original(example, segment);
+      if (original < 0) continue;
+      const Members members = sorted.members(example, segment);
+      std::fill_n(states.data(), columns.vectors(), reducer.start());
+      reader.fold(reducer, columns, members, states.data());
+      bound_.finish_row(original * columns.width, columns, states.data(), coefficients.data());
+      if constexpr (kMaps<R>) {
+        for (const uint32_t* i = members.begin; i < members.end; ++i) {
+          const int64_t row = members.base + *i;
+          map_row(reducer, columns, coefficients.data(), source.row(example, row), row,
+                  bound_.output + row * columns.width, policy_);
+        }
       }
     }
   }

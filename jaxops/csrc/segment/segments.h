@@ -17,6 +17,15 @@ struct Segments {
   // The one bounds check of ids. A negative one becomes too large.
   bool keeps(int32_t id) const { return static_cast<uint32_t>(id) < num_segments; }
 
+  // The first row from `row` on that is kept, or `end`. It is quick where few are.
+  int64_t next_kept(int64_t row, int64_t end) const {
+    using Ids = Lanes<uint32_t, kLanes>;
+    const auto* numbers = reinterpret_cast<const uint32_t*>(ids);
+    while (row + kLanes <= end && !any(Ids::load(numbers + row) < num_segments)) row += kLanes;
+    while (row < end && !keeps(ids[row])) ++row;
+    return row;
+  }
+
   bool keeps_all() const {
     using Ids = Lanes<uint32_t, kLanes>;
     if (all_rows() < kLanes)

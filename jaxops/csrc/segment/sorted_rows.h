@@ -31,10 +31,13 @@ class SortedRows {
 
   // `segment` may be the number of segments, for the dropped rows.
   Members members(int64_t example, int64_t segment) const {
+    return members(example, segment, segment + 1);
+  }
+  Members members(int64_t example, int64_t first, int64_t last) const {
     const int64_t base = example * segments_.rows;
     const uint32_t *order = order_.data() + base, *starts = starts_of(example);
-    return {order + starts[segment], order + starts[segment + 1],
-            order + starts[segments_.num_segments], base};
+    return {order + starts[first], order + starts[last], order + starts[segments_.num_segments],
+            base};
   }
 
   // Calls `visit(example, first, last)` on ranges of segments that are about equally much work.
@@ -74,9 +77,19 @@ class SortedRows {
     const uint32_t segments = segments_.num_segments;
     const int32_t* ids = segments_.ids + example * rows;
     const auto bucket = [=](int64_t row) { return std::min<uint32_t>(ids[row], segments); };
-    // Counted two places up and advanced one place up, each start ends in its own place.
     uint32_t *starts = starts_of(example), *order = order_.data() + example * rows;
     std::fill_n(starts, segments + int64_t{3}, 0);
+    // While the ids rise, as a fixed graph's do, a row's place is its own number.
+    int64_t sorted = 0;
+    for (uint32_t last = 0; sorted < rows && bucket(sorted) >= last; ++sorted) {
+      last = bucket(sorted), order[sorted] = sorted, starts[last + 1] = sorted + 1;
+    }
+    if (sorted == rows) {
+      const auto larger = [](uint32_t a, uint32_t b) { return std::max(a, b); };
+      return void(std::partial_sum(starts, starts + segments + 3, starts, larger));
+    }
+    // Counted two places up and advanced one place up, each start ends in its own place.
+    std::fill_n(starts, bucket(sorted - 1) + int64_t{2}, 0);
     for (int64_t row = 0; row < rows; ++row) ++starts[bucket(row) + 2];
     std::partial_sum(starts, starts + segments + 3, starts);
     for (int64_t row = 0; row < rows; ++row) order[starts[bucket(row) + 1]++] = row;

@@ -7,7 +7,18 @@
 
 namespace jaxops {
 
-using Pairs = std::array<uint8_t, kLanes / 2>;  // the first column of each
+// A row of 2 to kLanes - 1 columns is one vector: its first columns, and then its last ones, which
+// may overlap them. It moves in pairs of columns, and this gives the first column of each.
+constexpr int column_of_pair(int width, int pair) {
+  return width < 4 ? pair % 2 * (width - 2) : pair / 2 * (width - 4) + pair % 2 * 2;
+}
+
+// The column that a lane of a vector holds, in a row of `width`.
+template <int N>
+constexpr int64_t column_of(int64_t width, int64_t vector, int lane) {
+  if (width < N) return column_of_pair(width, lane / 2) + lane % 2;
+  return Columns<N>{width}.offset(vector) + lane;
+}
 
 // Points at numbers that are computed with as float32, however they are stored. What it is told at
 // run time costs a predictable branch for each vector, and spares a build of each kernel for each
@@ -18,14 +29,10 @@ struct Flexible {
   using As = std::conditional_t<std::is_const_v<T>, const Stored, Stored>;
 
   Flexible() = default;
-  // A row of 2 to kLanes - 1 columns is one vector of pairs of columns, which may overlap or
-  // repeat.
   Flexible(As<void>* data, Format format = Format::kFloat32, int64_t width = kLanes)
-      : data(data), format(format), is_narrow(1 < width && width < kLanes) {
-    for (int i = 0; i < kLanes / 2; ++i) pairs[i] = std::min<int64_t>(2 * i, width - 2);
-  }
+      : data(data), format(format), narrow_width(1 < width && width < kLanes ? width : 0) {}
 
-  int64_t item_bytes() const { return 2 + 2 * (format == Format::kFloat32); }
+  int64_t item_bytes() const { return format == Format::kFloat32 ? 4 : 2; }
   Flexible operator+(int64_t offset) const { return Flexible(*this) += offset; }
   Flexible& operator+=(int64_t offset) {
     data = as<char>() + offset * item_bytes();
@@ -38,8 +45,7 @@ struct Flexible {
 
   As<void>* data;
   Format format;
-  bool is_narrow;
-  Pairs pairs;
+  int narrow_width;  // 0 unless a row is narrower than a vector
 };
 
 template <class T>
@@ -63,10 +69,10 @@ template <class Stored>
 using PairOf = std::conditional_t<sizeof(Stored) == 4, uint64_t, uint32_t>;
 
 template <class Stored, size_t... I>
-JAXOPS_INLINE auto load_pairs(const Stored* row, const Pairs& pairs, std::index_sequence<I...>) {
+JAXOPS_INLINE auto load_pairs(const Stored* row, int width, std::index_sequence<I...>) {
   const auto pair = [&](int i) {
     PairOf<Stored> bits;
-    std::memcpy(&bits, row + pairs[i], sizeof bits);
+    std::memcpy(&bits, row + column_of_pair(width, i), sizeof bits);
     return bits;
   };
   return typename RegisterOf<PairOf<Stored>, sizeof...(I)>::type{pair(I)...};
@@ -76,8 +82,19 @@ template <class Stored, int N>
 JAXOPS_INLINE auto load_stored(const Flexible<const float>& from) {
   using Register = typename RegisterOf<Stored, N>::type;
   if constexpr (N > 1) {
-    if (from.is_narrow) {
-      return Register(load_pairs(from.as<Stored>(), from.pairs, std::make_index_sequence<N / 2>()));
+    const int width = from.narrow_width;
+#if defined(__AVX2__) && !defined(__clang__)  // GCC would not join the pairs
+    if constexpr (sizeof(Stored) == 4) {
+      if (width >= 4) {
+        RegisterOf<float, 4>::type first, last;
+        std::memcpy(&first, from.as<float>(), sizeof first);
+        std::memcpy(&last, from.as<float>() + width - 4, sizeof last);
+        return __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(first), last, 1);
+      }
+    }
+#endif
+    if (width) {
+      return Register(load_pairs(from.as<Stored>(), width, std::make_index_sequence<N / 2>()));
     }
   }
   Register stored;
@@ -89,13 +106,17 @@ template <class Stored, int N>
 JAXOPS_INLINE void store_stored(typename RegisterOf<Stored, N>::type stored,
                                 const Flexible<float>& to) {
   if constexpr (N > 1) {
-    if (to.is_narrow) {
-      const auto pairs = typename RegisterOf<PairOf<Stored>, N / 2>::type(stored);
-      return unroll<N / 2>([&](auto i) {
-        const PairOf<Stored> pair = pairs[int{i}];
-        std::memcpy(to.as<Stored>() + to.pairs[i], &pair, sizeof pair);
-      });
+    const int width = to.narrow_width;
+    const auto store_both_ends = [&](auto count) {
+      using End = typename RegisterOf<Stored, count>::type;
+      const auto ends = bit_cast<std::array<End, N / count>>(stored);
+      std::memcpy(to.as<Stored>(), &ends[0], sizeof(End));
+      std::memcpy(to.as<Stored>() + width - count, &ends[1], sizeof(End));
+    };
+    if constexpr (N > 4) {
+      if (width >= 4) return store_both_ends(std::integral_constant<int, 4>());
     }
+    if (width) return store_both_ends(std::integral_constant<int, 2>());
   }
   std::memcpy(to.data, &stored, sizeof stored);
 }

@@ -25,10 +25,16 @@ JAXOPS_INLINE Lanes<uint32_t, N> widened(HalfBits<N> bits) {
   return out;
 }
 
+// Each must fit 16 bits.
 template <int N>
 JAXOPS_INLINE HalfBits<N> narrowed(const Lanes<uint32_t, N>& bits) {
   if constexpr (N == 1) {
     return bits.r[0];
+#if defined(__AVX2__) && !defined(__clang__)  // GCC would mask them, and shuffle twice
+  } else if constexpr (N == 8) {
+    const auto halves = bit_cast<std::array<RegisterOf<int, 4>::type, 2>>(bits.r[0]);
+    return HalfBits<N>(__builtin_ia32_packusdw128(halves[0], halves[1]));
+#endif
   } else {
     return __builtin_convertvector(bits.r[0], HalfBits<N>);
   }
