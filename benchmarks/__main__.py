@@ -57,7 +57,10 @@ def main() -> None:
         print(device, report.models(results), sep="\n\n")
         return
 
-    with_torch, path = args.suite == "main" and not args.no_torch, "xla" if args.portable else None
+    with_torch, path = (
+        args.suite in ("main", "graphs") and not args.no_torch,
+        "xla" if args.portable else None,
+    )
     results = run(SUITES[args.suite](), lambda case: measure(case, args.rounds, with_torch, path))
     summary = [report.summary(results)] if args.suite == "main" else []
     print(device, *summary, report.details(results), sep="\n\n")

@@ -20,6 +20,17 @@ class Case:
     vmapped: bool = False  # over the first axis of every array but those that are `shared`
     shared: tuple[int, ...] = ()
     mesh: str | None = None  # "Auto" or "Explicit": the first axis is sharded over every device
+    last_is_named: str | None = None  # for an array that goes by keyword
+
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` of the case's arrays alone."""
+
+        def bound(*arrays: Any) -> Any:
+            if not self.last_is_named:
+                return function(*arrays, **self.options)
+            return function(*arrays[:-1], **{self.last_is_named: arrays[-1]}, **self.options)
+
+        return bound
 
     @property
     def title(self) -> str:
@@ -212,6 +223,34 @@ def usage_cases() -> Iterator[Case]:
         yield dataclasses.replace(case, label=f"{case.label}, {mesh} mesh", mesh=mesh)
 
 
+def _attention(op: str, nodes: int, edges: int, heads: int, width: int, is_sorted: bool) -> Case:
+    def make(rng: np.random.Generator) -> list[Any]:
+        sources, targets = rng.integers(nodes, size=(2, edges), dtype=np.int32)
+        ids = sources, np.sort(targets) if is_sorted else targets
+        x, y = rng.standard_normal((2, nodes, heads, width))
+        return [x, y, *ids] if op == "gather_dot" else [x, *ids, rng.random((edges, heads))]
+
+    label = f"{nodes}x{heads}x{width}, {edges} edges" + ", sorted" * is_sorted
+    if op == "gather_dot":
+        return Case(op, label, make, {})
+    options = {"num_segments": nodes, "reduction": "sum"}
+    return Case(op, f"{label}, weighted", make, options, last_is_named="weights")
+
+
+def graph_cases() -> Iterator[Case]:
+    """The steps of graph attention, and a graph too large for the caches."""
+    for op in ("gather_segment_reduce", "gather_dot"):
+        for layout in [(8, 8, False), (4, 32, False), (8, 8, True), (8, 4, False)]:
+            yield _attention(op, 20_000, 200_000, *layout)
+    for width in (8, 64):
+
+        def rows(rng: np.random.Generator, width: int = width) -> list[Any]:
+            return [rng.standard_normal((20_000, width)), rng.integers(20_000, size=200_000)]
+
+        yield Case("gather", f"20000x{width}, 200000 edges", rows, {})
+    yield _graph(100_000, 1_000_000, 64, "sum")
+
+
 def growth_cases() -> Iterator[Case]:
     """Pairs, the second ten times the first. Both are too large for the caches."""
     for rows in (32_000, 320_000):
@@ -224,4 +263,10 @@ def growth_cases() -> Iterator[Case]:
         yield _graph(rows, rows * 4, 64, "sum")
 
 
-SUITES = {"main": main_cases, "usage": usage_cases, "cliffs": cliff_cases, "growth": growth_cases}
+SUITES = {
+    "main": main_cases,
+    "usage": usage_cases,
+    "graphs": graph_cases,
+    "cliffs": cliff_cases,
+    "growth": growth_cases,
+}

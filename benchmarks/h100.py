@@ -51,6 +51,16 @@ def _cases_of(op: str) -> Iterator[Case]:
                 options = {"num_segments": _NODES, "reduction": reduction}
                 yield Case(op, reduction, graph, options)
                 yield Case(op, f"weighted {reduction}", [*graph, _array(_EDGES)], options)
+            rows, weights = _array(_NODES, 6, _FEATURES // 6), _array(_EDGES, 6)
+            for reduction in ("sum", "max"):
+                options = {"num_segments": _NODES, "reduction": reduction}
+                yield Case(op, f"{reduction} of 6 heads", [rows, *graph[1:], weights], options)
+        elif op == "gather_dot":
+            for row in [(_FEATURES,), (6, _FEATURES // 6)]:
+                arrays = [_array(_NODES, *row)] * 2 + [_array(_EDGES, dtype="int32")] * 2
+                yield Case(op, f"rows of {row}", arrays, {})
+        elif op == "gather":
+            yield Case(op, dtype, [_array(_SEGMENTS, _WIDTH), _array(_ROWS, dtype="int32")], {})
         elif "segment" in op:
             options = {} if "cum" in op else {"num_segments": _SEGMENTS}
             yield Case(op, dtype, [_array(_ROWS, _WIDTH), _array(_ROWS, dtype="int32")], options)
@@ -65,7 +75,7 @@ def _measure(case: Case) -> list[Counts]:
 
     def counts(function: Callable[..., Any]) -> Counts:
         def forward(*arrays: Any) -> Any:
-            if len(arrays) == 4:
+            if case.op == "gather_segment_reduce" and len(arrays) == 4:
                 return function(*arrays[:3], weights=arrays[3], **case.options)
             return function(*arrays, **case.options)
 
@@ -86,7 +96,7 @@ def _excesses(case: Case, ours: Counts, plain: Counts) -> list[str]:
         "a branch": ours.branches > 0,
         "launches": ours.launches > max(plain.launches + 3, 1.25 * plain.launches),
     }
-    if case.op == "gather_segment_reduce":
+    if case.op in ("gather_segment_reduce", "gather_dot"):
         excesses["edges by features"] = ours.largest_array >= _EDGES * _FEATURES
     else:
         excesses["bytes"] = ours.bytes_moved > _most_bytes(case) * plain.bytes_moved

@@ -145,7 +145,7 @@ def _contenders(case: Case, with_torch: bool, implementation: str | None) -> lis
     )
 
     def bound(function: Callable[..., Any]) -> Callable[..., Any]:
-        function = functools.partial(function, **case.options)
+        function = case.bind(function)
         axes = [None if index in case.shared else 0 for index in range(len(arrays))]
         return jax.vmap(function, axes) if case.vmapped else function
 
@@ -167,7 +167,7 @@ def _contenders(case: Case, with_torch: bool, implementation: str | None) -> lis
     if with_torch and importlib.util.find_spec("torch"):
         from benchmarks import pytorch
 
-        if case.op in pytorch.OPS:
+        if pytorch.has(case.op, len(arrays), case.options):
             host, on_gpu = list(map(np.array, arrays)), jax.default_backend() == "gpu"
             forward, both = pytorch.passes(case.op, host, case.options, np.array(grad), on_gpu)
             _require_agreement(case, TORCH, expected, pytorch.to_numpy(both()))

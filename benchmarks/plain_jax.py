@@ -92,9 +92,19 @@ def gather_segment_reduce(
     reduction: str,
     weights: Array | None = None,
 ) -> Array:
-    messages = data[sources] if weights is None else data[sources] * weights[:, None]
+    messages = data[sources]
+    if weights is not None:
+        messages *= jnp.expand_dims(weights, range(weights.ndim, messages.ndim))
     reduce = segment_mean if reduction == "mean" else getattr(jax.ops, f"segment_{reduction}")
     return reduce(messages, targets, num_segments)
+
+
+def gather(data: Array, ids: Array) -> Array:
+    return data[ids]
+
+
+def gather_dot(x: Array, y: Array, x_ids: Array, y_ids: Array) -> Array:
+    return (x[x_ids] * y[y_ids]).sum(-1)
 
 
 # Where there are several, the fastest counts.
@@ -116,6 +126,8 @@ BASELINES: dict[str, list[Callable[..., Any]]] = {
     "segment_logsumexp": [segment_logsumexp],
     "segment_softmax": [segment_softmax],
     "segment_log_softmax": [segment_log_softmax],
+    "gather": [gather],
+    "gather_dot": [gather_dot],
     "gather_segment_reduce": [gather_segment_reduce],
     "reduce_sum": [jnp.sum],
     "reduce_mean": [jnp.mean],

@@ -56,6 +56,33 @@ OPS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def has(op: str, n_arrays: int, options: dict[str, Any]) -> bool:
+    is_spmm = op == "gather_segment_reduce" and n_arrays == 3 and options["reduction"] == "sum"
+    return op in OPS or is_spmm
+
+
+def _prepared_matmul(
+    sources: Tensor, targets: Tensor, shape: tuple[int, int]
+) -> Callable[..., Tensor]:
+    """Message passing as a CSR matmul. Both directions have their matrix built beforehand."""
+    ones = torch.ones(len(sources), device=sources.device)
+    edges = torch.sparse_coo_tensor(
+        torch.stack([targets, sources]), ones, shape, check_invariants=True
+    )
+    matrix, transposed = edges.to_sparse_csr(), edges.t().to_sparse_csr()
+
+    class Matmul(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, data: Tensor) -> Tensor:
+            return matrix @ data
+
+        @staticmethod
+        def backward(context: Any, grad: Tensor) -> Tensor:
+            return transposed @ grad
+
+    return lambda data, *_, **__: Matmul.apply(data)
+
+
 def passes(
     op: str, arrays: list[Any], options: dict[str, Any], grad: Any, on_gpu: bool
 ) -> tuple[Callable[[], Any], Callable[[], Any]]:
@@ -66,15 +93,16 @@ def passes(
     floats = [x for x in tensors if x.requires_grad]
     cotangent = torch.tensor(grad, device=device)
     wait = torch.cuda.synchronize if on_gpu else lambda: None
+    function = OPS.get(op) or _prepared_matmul(tensors[1], tensors[2], (len(grad), len(tensors[0])))
 
     def forward() -> Any:
         with torch.no_grad():
-            output = OPS[op](*tensors, **options)
+            output = function(*tensors, **options)
         wait()
         return output
 
     def both() -> Any:
-        output = OPS[op](*tensors, **options)
+        output = function(*tensors, **options)
         # A sum's gradient is a view of one value; the others write theirs out.
         gradients = [x.contiguous() for x in torch.autograd.grad(output, floats, cotangent)]
         wait()

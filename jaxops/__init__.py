@@ -10,7 +10,14 @@ from jaxops._ops.clip.api import (
     global_norm,
 )
 from jaxops._ops.dot.api import reduce_dot, reduce_dot_bp, xw_plus_b, xw_plus_b_bp
-from jaxops._ops.graph.api import gather_segment_reduce, gather_segment_reduce_bp
+from jaxops._ops.graph.api import (
+    gather,
+    gather_bp,
+    gather_dot,
+    gather_dot_bp,
+    gather_segment_reduce,
+    gather_segment_reduce_bp,
+)
 from jaxops._ops.per_example.api import ClippedGrad as ClippedGrad
 from jaxops._ops.per_example.api import clipped_grad
 from jaxops._ops.recurrence.api import linear_recurrence, linear_recurrence_bp
@@ -104,6 +111,10 @@ __all__ = [
     "cumprod_bp",
     "cumsum",
     "cumsum_bp",
+    "gather",
+    "gather_bp",
+    "gather_dot",
+    "gather_dot_bp",
     "gather_segment_reduce",
     "gather_segment_reduce_bp",
     "global_norm",

@@ -179,7 +179,7 @@ class Binding:
         if not (live[0] and self.portable.shared_gradient):
             return paths
         of_shared = self._paths(name, types[:1], specs[:1], summing, shards)
-        return dataclasses.replace(paths, of_shared=of_shared)
+        return dataclasses.replace(paths, of_shared=of_shared, n_shared=1 - self.n_forgotten)
 
     def _push(self, live: list[bool], types: Sequence[ArrayType]) -> Paths:
         """The bp op's transpose: from the `live` operands' tangents to the output's, in `types`."""

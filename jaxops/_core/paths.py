@@ -37,8 +37,9 @@ class Paths:
     transparent: bool
     # Each set of arguments, by position, in which the function is linear.
     linear_in: tuple[frozenset[int], ...] = ()
-    # The first result alone, summed over the `rank` leading axes of all arguments but the first.
+    # The first result alone, summed over the `rank` leading axes of all but the shared arguments.
     of_shared: "Paths | None" = None
+    n_shared: int = 0  # the first operand, unless a linear op has forgotten it
 
     def __repr__(self) -> str:
         return self.name
@@ -56,13 +57,15 @@ class Paths:
             ]
 
         each = self.vmap(axes)._map(summing)
-        if not (self.of_shared and is_summed[0] and axes[0] is None):
+        if not (self.of_shared and is_summed[0] and 0 not in axes[: self.n_shared]):
             return each
 
         def replacing_first(function: Function, direct: Function) -> Function:
             return lambda *args: [*direct(*args), *function(*args)[1:]]
 
-        direct = self.of_shared._map(functools.partial(_on_batch, axes=axes))
+        direct = self.of_shared._map(
+            functools.partial(_on_batch, axes=axes, n_shared=self.n_shared)
+        )
         # Called with more axes, it serves an enclosing `vmap` that shares the operand too.
         return dataclasses.replace(each._map(replacing_first, direct), of_shared=direct)
 
@@ -83,14 +86,14 @@ class Paths:
         )
 
 
-def _on_batch(function: Function, axes: BatchAxes) -> Function:
-    """For `of_shared`: gives one more batch axis to the arguments that this `vmap` shares."""
+def _on_batch(function: Function, axes: BatchAxes, n_shared: int) -> Function:
+    """For `of_shared`: gives one more batch axis to the other arguments that this `vmap` shares."""
 
-    def run(first: Array, *rest: Array, rank: int = 0) -> Sequence[Array]:
-        stack = jax.vmap(lambda *xs: xs, tuple(axes[1:]))
+    def run(*args: Array, rank: int = 0) -> Sequence[Array]:
+        stack = jax.vmap(lambda *xs: xs, tuple(axes[n_shared:]))
         for _ in range(rank):
             stack = jax.vmap(stack)
-        return function(first, *stack(*rest), rank=rank + 1)
+        return function(*args[:n_shared], *stack(*args[n_shared:]), rank=rank + 1)
 
     return run
 

@@ -1,17 +1,22 @@
-"""The public op of message passing."""
+"""The public ops on the edges of a graph."""
 
 from typing import Any, Literal
 
 from jax import Array
 
-from jaxops._core.arguments import Arguments, ArrayLike, as_int32_ids
+from jaxops._core.arguments import Arguments, ArrayLike, Operand, as_int32_ids
 from jaxops._core.backends import Definition
 from jaxops._core.dtypes import Dtypes
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._numerics import reducers
-from jaxops._ops.graph.contract import GraphContract, GraphOptions
-from jaxops._ops.graph.cpu import CpuGraph
-from jaxops._ops.graph.xla import PortableGraph
+from jaxops._ops.graph.contract import (
+    GatherContract,
+    GatherDotContract,
+    GraphContract,
+    GraphOptions,
+)
+from jaxops._ops.graph.cpu import CpuGather, CpuGatherDot, CpuGraph
+from jaxops._ops.graph.xla import PortableGather, PortableGatherDot, PortableGraph
 from jaxops._ops.segment.fill import checked_fill
 
 ReductionName = Literal["sum", "mean", "max", "min"]
@@ -21,6 +26,90 @@ _REDUCERS = {
     "max": reducers.Max(),
     "min": reducers.Min(),
 }
+
+
+def _require_rows(check: Arguments, data: Operand) -> None:
+    if not data.ndim:
+        raise ValueError(f"{check.op}: data must have a row for each node, got a scalar")
+
+
+class Gather(Op[None]):
+    definition = Definition(GatherContract(), PortableGather(), {"cpu": CpuGather()})
+
+    def __call__(
+        self, data: ArrayLike, ids: ArrayLike, *, implementation: Implementation = None
+    ) -> Array:
+        """Args:
+        data: A row for each node, along axis 0.
+        ids: Integers of any shape. The result has that shape, and then that of a row.
+        """
+        return self.run(self._request(self.arguments(), data, ids), implementation)
+
+    def bp(
+        self,
+        data: ArrayLike,
+        ids: ArrayLike,
+        grad: ArrayLike,
+        *,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Returns the gradient of `data`."""
+        request = self._request(self.arguments(bp=True), data, ids)
+        return self.run_bp(request, grad, implementation)[0]
+
+    def _request(self, check: Arguments, data: ArrayLike, ids: ArrayLike) -> Request[None]:
+        rows = check.numbers("data", data)
+        _require_rows(check, rows)
+        return Request(None, (rows, as_int32_ids(check.ids("ids", ids))))
+
+
+class GatherDot(Op[Dtypes]):
+    definition = Definition(GatherDotContract(), PortableGatherDot(), {"cpu": CpuGatherDot()})
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        x_ids: ArrayLike,
+        y_ids: ArrayLike,
+        *,
+        implementation: Implementation = None,
+    ) -> Array:
+        """Args:
+        x, y: Tables with rows of one shape, such as `(width,)` or `(heads, width)`. Their float
+            types may differ, and the result is promoted.
+        x_ids, y_ids: The row of each table that an edge reads. An edge with either id out of range
+            gives 0. The result has their shape, and then that of a row less its last axis.
+        """
+        return self.run(self._request(self.arguments(), x, y, x_ids, y_ids), implementation)
+
+    def bp(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        x_ids: ArrayLike,
+        y_ids: ArrayLike,
+        grad: ArrayLike,
+        *,
+        implementation: Implementation = None,
+    ) -> tuple[Array, Array]:
+        """Returns the gradients of `x` and `y`, each in its own input's dtype."""
+        request = self._request(self.arguments(bp=True), x, y, x_ids, y_ids)
+        dx, dy = request.options.of_gradients(self.run_bp(request, grad, implementation)[:2])
+        return dx, dy
+
+    def _request(
+        self, check: Arguments, x: ArrayLike, y: ArrayLike, x_ids: ArrayLike, y_ids: ArrayLike
+    ) -> Request[Dtypes]:
+        (left, right), dtypes = check.floats_together(x=x, y=y)
+        if left.ndim < 2 or left.shape[1:] != right.shape[1:]:
+            raise ValueError(
+                f"{check.op}: x and y must be tables whose rows have one shape, with at least one "
+                f"axis, got shapes {left.shape} and {right.shape}"
+            )
+        ids = check.ids("x_ids", x_ids), check.ids("y_ids", y_ids)
+        check.require_shape("y_ids", ids[1], ids[0].shape, "x_ids")
+        return Request(dtypes, (left, right, *map(as_int32_ids, ids)))
 
 
 class GatherSegmentReduce(Op[GraphOptions]):
@@ -45,7 +134,8 @@ class GatherSegmentReduce(Op[GraphOptions]):
             dropped, whatever its weight.
         num_segments: None for the largest of `segment_ids` plus one, which needs concrete ids.
         reduction: "sum", "mean", "max" or "min", each as the segment op of that name.
-        weights: A factor for each edge. It has a gradient.
+        weights: A factor for each edge, or for each edge and head: its shape is that of the ids,
+            and may go on with the first axes of a row. It has a gradient.
         fill_value: For "max" and "min", a scalar for the empty segments, as in `segment_max`.
         """
         edges = source_ids, segment_ids, num_segments
@@ -101,13 +191,44 @@ class GatherSegmentReduce(Op[GraphOptions]):
             factors, dtypes = None, Dtypes.of(rows)
         else:
             (rows, factors), dtypes = check.floats_together(data=data, weights=weights)
-            check.require_shape("weights", factors, sources.shape, "source_ids")
-        if not rows.ndim:
-            raise ValueError(f"{check.op}: data must have a row for each node, got a scalar")
+            of_messages = sources.shape + rows.shape[1:]
+            if factors.shape != of_messages[: max(factors.ndim, sources.ndim)]:
+                raise ValueError(
+                    f"{check.op}: weights must have the shape of source_ids, {sources.shape}, and "
+                    f"may go on with the first axes of a row, {rows.shape[1:]}; got {factors.shape}"
+                )
+        _require_rows(check, rows)
         fill = checked_fill(check, fill_value, dtypes.promoted)
         options = GraphOptions(reducer, check.num_segments(num_segments, targets), dtypes)
         return Request(options, (rows, as_int32_ids(sources), as_int32_ids(targets), factors, fill))
 
+
+gather = Gather(
+    "gather",
+    """`data[ids]`, with zeros for an id out of range, which a negative one is.
+
+    Its gradient is `segment_sum`, so a row that is read many times does not stall in a half type.
+
+    Example:
+        >>> jaxops.gather([10.0, 20.0], [1, 1, -1, 0])
+        Array([20., 20.,  0., 10.], dtype=float32)
+    """,
+)
+gather_bp = public_bp(gather.bp)
+
+gather_dot = GatherDot(
+    "gather_dot",
+    """A score for each edge and head: `sum(x[x_ids] * y[y_ids], axis=-1)`.
+
+    The native kernels never hold an array of edges by features, in either direction. Products that
+    overflow may still cancel.
+
+    Example:
+        >>> jaxops.gather_dot([[1.0, 2.0]], [[3.0, 4.0], [1.0, 0.0]], [0, 0, -1], [0, 1, 1])
+        Array([11.,  1.,  0.], dtype=float32)
+    """,
+)
+gather_dot_bp = public_bp(gather_dot.bp)
 
 gather_segment_reduce = GatherSegmentReduce(
     "gather_segment_reduce",

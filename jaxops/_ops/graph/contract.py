@@ -1,14 +1,15 @@
-"""The operands are the data, int32 source and segment ids, and weights and a fill or None."""
+"""The types and sharding of the graph ops. Their ids are int32."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from jaxops._core.backends import ArrayType, Contract
-from jaxops._core.dtypes import Dtypes
-from jaxops._core.sharding import Spec, spec_of
-from jaxops._numerics.reducers import Reducer
+from jaxops._core.dtypes import Dtypes, promoted_dtype
+from jaxops._core.sharding import Spec, are_whole, spec_of
+from jaxops._numerics.reducers import Reducer, Sum
 
 
 class GraphOptions(NamedTuple):
@@ -17,7 +18,57 @@ class GraphOptions(NamedTuple):
     dtypes: Dtypes  # of the data, and of the weights if there are any
 
 
+def as_messages(table: Array, rows: Array, weights: Array | None) -> GraphOptions:
+    """The options of the sum of weighted `rows` that is the gradient of `table`."""
+    dtype = promoted_dtype(table, rows, weights)
+    return GraphOptions(Sum(), table.shape[0], Dtypes((dtype,)))
+
+
+def _without(spec: Spec, taken: Spec) -> Spec:
+    """An array can be sharded over a mesh axis only once."""
+    names = set(jax.tree.leaves(taken))
+    return tuple(None if names & set(jax.tree.leaves(own)) else own for own in spec)
+
+
+class GatherContract(Contract[None]):
+    def output_type(self, options: None, data: ArrayType, ids: ArrayType) -> ArrayType:
+        return ArrayType(ids.shape + data.shape[1:], data.dtype)
+
+    def is_linear(self, options: None) -> bool:
+        return True
+
+    def output_spec(self, options: None, data: Spec, ids: Spec) -> Spec:
+        return ids + _without(data[1:], ids)
+
+    def shard_specs(self, options: None, data: Array, ids: Array) -> list[Spec] | None:
+        if spec_of(data)[0]:
+            return None
+        return [_without(spec_of(data), spec_of(ids)), spec_of(ids)]
+
+
+class GatherDotContract(Contract[Dtypes]):
+    def output_type(
+        self, options: Dtypes, x: ArrayType, y: Any, ids: ArrayType, _: Any
+    ) -> ArrayType:
+        return ArrayType(ids.shape + x.shape[1:-1], options.promoted)
+
+    def linear_operands(self, options: Dtypes) -> Sequence[Collection[int]]:
+        return [{0}, {1}]
+
+    def output_spec(self, options: Dtypes, x: Spec, y: Spec, ids: Spec, _: Spec) -> Spec:
+        return ids + _without(x[1:-1], ids)
+
+    def shard_specs(
+        self, options: Dtypes, x: Array, y: Array, ids: Array, _: Any
+    ) -> list[Spec] | None:
+        if not all(are_whole(spec_of(table), (0, -1)) for table in (x, y)):
+            return None
+        return [_without(spec_of(x), spec_of(ids))] * 2 + [spec_of(ids)] * 2
+
+
 class GraphContract(Contract[GraphOptions]):
+    """The operands are the data, source and segment ids, and weights and a fill or None."""
+
     def output_type(
         self,
         options: GraphOptions,
@@ -38,8 +89,19 @@ class GraphContract(Contract[GraphOptions]):
     def output_spec(self, options: GraphOptions, data: Spec, *others: Any) -> Spec:
         return (None, *data[1:])
 
-    def shard_specs(self, options: GraphOptions, data: Array, *others: Any) -> list[Spec] | None:
-        of_edges = [spec_of(array) for array in others if array is not None]
+    def shard_specs(
+        self,
+        options: GraphOptions,
+        data: Array,
+        sources: Array,
+        targets: Array,
+        weights: Array | None,
+        fill: Any,
+    ) -> list[Spec] | None:
+        of_edges = [
+            spec_of(x)[: sources.ndim] for x in (sources, targets, weights) if x is not None
+        ]
         if spec_of(data)[0] or any(map(any, of_edges)):
             return None
-        return [spec_of(data), *[()] * len(others)]
+        of_messages = of_edges[0] + spec_of(data)[1:]
+        return [spec_of(data), (), (), () if weights is None else of_messages[: weights.ndim], ()]

@@ -1,6 +1,7 @@
-"""The portable path of message passing."""
+"""The portable path of the graph ops."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,36 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._core.dtypes import compute_dtype
+from jaxops._core.dtypes import Dtypes, compute_dtype
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import computed_once, guarded_dot, unshared, upcast
+from jaxops._numerics.floats import computed_once, guarded_dot, guarded_sum, unshared, upcast
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import Sum
-from jaxops._ops.graph.contract import GraphOptions
+from jaxops._ops.graph.contract import GraphOptions, as_messages
 from jaxops._ops.segment.fill import fill_gradient, filled
+
+
+def _by_edge(array: Array, edge_rank: int) -> Array:
+    """With one axis for the edges."""
+    return array.reshape(math.prod(array.shape[:edge_rank]), *array.shape[edge_rank:])
+
+
+class PortableGather(Portable[None]):
+    def forward(self, options: None, data: Array, ids: Array) -> Results:
+        rows = Segments(ids.ravel(), data.shape[0], data.ndim).spread(data)
+        return rows.reshape(ids.shape + data.shape[1:]), {}
+
+    def backward(
+        self, options: None, grad: Array, residuals: Residuals, data: Array, ids: Array
+    ) -> Gradients:
+        segments = Segments(ids.ravel(), data.shape[0], data.ndim)
+        return guarded_sum(segments.sum, _by_edge(upcast(grad), ids.ndim)), None
+
+    def shared_gradient(self, options: None, rank: int, *arrays: Any) -> Array:
+        return self.backward(options, *arrays)[0]  # ids may have any shape
+
+    def tangent(self, options: None, tangents: Sequence[Any], data: Array, ids: Array) -> Array:
+        return self.forward(options, tangents[0], ids)[0]
 
 
 class _Graph:
@@ -30,7 +54,7 @@ class _Graph:
         weights: Array | None,
     ) -> None:
         num_segments, dtype = options.num_segments, compute_dtype(options.dtypes.promoted)
-        sources, targets = sources.ravel(), targets.ravel()
+        edge_rank, sources, targets = sources.ndim, sources.ravel(), targets.ravel()
         kept = (sources >= 0) & (sources < data.shape[0])
         kept &= (targets >= 0) & (targets < num_segments)
         self.sources = Segments(jnp.where(kept, sources, -1), data.shape[0], data.ndim)
@@ -44,8 +68,10 @@ class _Graph:
         self.rows, self.weights = rows.astype(dtype), None
         if weights is not None:
             weights = computed_once(weights) if options.reducer.is_extreme else weights
-            column = jnp.expand_dims(weights.astype(dtype).ravel(), range(1, data.ndim))
-            self.weights = self.targets.keep(column)
+            weights = _by_edge(weights.astype(dtype), edge_rank)
+            self.weights = self.targets.keep(
+                jnp.expand_dims(weights, range(weights.ndim, data.ndim))
+            )
 
     def messages(self) -> Array:
         return self.rows if self.weights is None else self.rows * self.weights
@@ -91,7 +117,8 @@ class PortableGraph(Portable[GraphOptions]):
             # A row that falls short of an extreme may be infinite, and 0 * inf is NaN.
             contributes = reducer.contributes(graph.targets, messages, own)
             rows = jnp.where(contributes, graph.rows, 0)
-            dweights = guarded_dot(lambda x: x.sum(range(1, x.ndim)), dmessages, rows)
+            of_one_head = range(1 + weights.ndim - sources.ndim, data.ndim)
+            dweights = guarded_dot(lambda x: x.sum(of_one_head), dmessages, rows)
             dweights = dweights.reshape(weights.shape)
         return ddata, None, None, dweights, fill_gradient(residuals, fill, grad)
 
@@ -132,3 +159,32 @@ class PortableGraph(Portable[GraphOptions]):
         graphs = (_Graph(options, x, sources, targets, w) for x, w in pairs)
         terms = (reducer.forward(g.targets, g.rows, g.weights)["value"] for g in graphs)
         return functools.reduce(jnp.add, terms)
+
+
+class PortableGatherDot(Portable[Dtypes]):
+    def forward(self, options: Dtypes, x: Array, y: Array, x_ids: Array, y_ids: Array) -> Results:
+        graph = _Graph(GraphOptions(Sum(), y.shape[0], options), x, x_ids, y_ids, None)
+        others = graph.targets.spread(y).astype(graph.rows.dtype)
+        dots = guarded_dot(lambda products: products.sum(-1), graph.rows, others)
+        return dots.reshape(x_ids.shape + x.shape[1:-1]), {}
+
+    def backward(
+        self,
+        options: Dtypes,
+        grad: Array,
+        residuals: Residuals,
+        x: Array,
+        y: Array,
+        x_ids: Array,
+        y_ids: Array,
+    ) -> Gradients:
+        def gradient(table: Array, ids: Array, other: Array, other_ids: Array) -> Array:
+            graph = _Graph(as_messages(table, other, grad), other, other_ids, ids, grad)
+            return guarded_dot(graph.targets.sum, graph.rows, graph.weights)
+
+        return gradient(x, x_ids, y, y_ids), gradient(y, y_ids, x, x_ids), None, None
+
+    def tangent(self, options: Dtypes, tangents: Sequence[Any], *operands: Any) -> Array:
+        (x, y, *ids), (dx, dy, *_) = operands, tangents
+        pairs = [(a, b) for a, b in [(dx, y), (x, dy)] if a is not None and b is not None]
+        return functools.reduce(jnp.add, (self.forward(options, *p, *ids)[0] for p in pairs))

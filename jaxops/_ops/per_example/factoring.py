@@ -62,7 +62,7 @@ def _body(eqn: JaxprEqn, operands: Sequence[Value]) -> ClosedJaxpr | None:
     if eqn.primitive.name == "jit":
         return eqn.params["jaxpr"]
     paths = eqn.params.get("paths")
-    if isinstance(paths, Paths) and paths.transparent:
+    if isinstance(paths, Paths) and (paths.transparent or paths.name == "gather_bp"):
         return jax.make_jaxpr(paths.portable)(*(x.array for x in operands))
     return None
 

@@ -1,7 +1,7 @@
 """Measures each example's gradient, whole or in factors, and adds up the scaled gradients.
 
-The bound holds because the very arrays that are measured are then added. An example is scaled by its
-ceiling: its norm, plus all that rounding could hide in that norm or add to the sum.
+The bound holds because the very arrays that are measured are then added. An example is scaled by
+its ceiling: its norm, plus all that rounding could hide in that norm or add to the sum.
 """
 
 import functools

@@ -1,153 +1,83 @@
-// The kernels of gather_segment_reduce, which compute each message where it is used.
+// The kernels of gather_segment_reduce and gather_dot, which read each row where it is used.
+#include "graph/edge_dots.h"
+#include "graph/messages.h"
 #include "rules/reducers.h"
-#include "segment/runner.h"
 
 namespace jaxops {
 namespace {
 
-// The edges, grouped either way. An edge with either id out of range is dropped from both.
-class Edges {
- public:
-  explicit Edges(const Call& call) : data(call.operand("data")) {
-    const Buffer& source_ids = call.operand("source_ids");
-    by_source = segments_by(source_ids, data.dim(1), data.dim(0));
-    by_target =
-        segments_by(call.operand("segment_ids"), call.option<int64_t>("num_segments"), data.dim(0));
-    if (by_source.batch != by_target.batch || by_source.rows != by_target.rows) {
-      refuse("source_ids", "and segment_ids differ in shape");
-    }
-    if (by_source.keeps_all() && by_target.keeps_all()) return;
-    const int64_t count = by_source.all_rows();
-    int32_t *sources = sources_.reserve(count), *targets = targets_.reserve(count);
-    for (int64_t i = 0; i < count; ++i) {
-      const int32_t source = by_source.ids[i], target = by_target.ids[i];
-      const bool is_kept = by_source.keeps(source) && by_target.keeps(target);
-      sources[i] = is_kept ? source : -1;
-      targets[i] = is_kept ? target : -1;
-    }
-    by_source.ids = sources;
-    by_target.ids = targets;
-  }
-
-  int64_t source_elements() const {
-    return checked_product({by_source.all_segments(), by_source.width});
-  }
-  int64_t target_elements() const {
-    return checked_product({by_target.all_segments(), by_target.width});
-  }
-
-  const Buffer& data;
-  Segments by_source, by_target;
-
- private:
-  Scratch<int32_t> sources_, targets_;
-};
-
-// A vector of a row, and its edge's weight. Their product may overflow where a sum of them does
-// not.
-template <class M>
-struct Weighted {
-  JAXOPS_USING_MATH;
-  X values;
-  T weight;
-
-  Number term() const { return M::up(values) * D(weight); }
-  operator Data<X>() const { return {values * weight}; }
-};
-
 template <class M>
 struct WeightedSum : Sum<M> {
   JAXOPS_USING_MATH;
-  void add(Number& sum, const Weighted<M>& message) const { sum = sum + message.term(); }
+  void add(Number& sum, const Weighted<M>& message) const { sum = sum + message.term; }
 };
 
 template <class M>
 struct WeightedMean : Mean<M> {
   void add(typename Mean<M>::State& state, const Weighted<M>& message) const {
-    this->merge(state, {message.term(), 1});
+    this->merge(state, {message.term, 1});
   }
 };
 
-// Each kept edge's row of the data, times its weight.
+template <template <class> class ReducerFor, Variant kVariant = kUsual>
+void gather_and_reduce(const Call& call) {
+  const Edges edges(call);
+  dispatch_on_width<ReducerFor>(call, edges.by_target.width, [&](auto math, Team& team) {
+    using M = decltype(math);
+    const BoundReducer<ReducerFor<M>> bound(call, {kVariant, kSegments}, kNotStored,
+                                            edges.target_elements(), edges.by_target.width);
+    Scratch<int32_t> scratch;
+    SegmentRunner(team, bound, edges.by_target, Messages<M>(call, edges, scratch)).run();
+  });
+}
+
+// What each kept edge sends back to its source: its share of an extreme's gradient, times its
+// weight. The gradient of a sum needs no such thing, since it is a sum along the reversed edges.
 template <class M>
-struct Messages {
-  JAXOPS_USING_MATH;
-  using Input = typename M::Input;
+struct Shares {
+  using Reader = RowByRow<Shares>;
 
-  Messages(const Call& call, const Edges& edges)
-      : sources(edges.by_source),
-        data(pointer_to<Input>(edges.data, edges.source_elements(), sources.width)),
-        has_weights(call.has_operand("weights")),
-        weights(has_weights ? pointer_to<Input>(call.operand("weights"), sources.all_rows())
-                            : Input()) {}
-
-  Input source_row(int64_t example, int64_t edge) const {
-    return data + (example * sources.num_segments + sources.ids[edge]) * sources.width;
-  }
-  T weight(int64_t edge) const { return has_weights ? load<1>(weights + edge)[0] : 1; }
-
-  auto row(int64_t example, int64_t edge) const {
-    return [row = source_row(example, edge), weight = weight(edge)](int64_t, int64_t offset) {
-      return Weighted<M>{load<M::N>(row + offset), weight};
-    };
-  }
-  void prefetch_ids(int64_t edge) const {
-    prefetch_near(sources.ids + edge, 0);
-    if (has_weights) prefetch_near(weights + edge, 0);
-  }
-  void prefetch(int64_t example, int64_t edge) const {
-    jaxops::prefetch(source_row(example, edge), sources.width);
-  }
-
-  Segments sources;
-  Input data;
-  bool has_weights;
-  Input weights;
-};
-
-// What each kept edge sends back to its source: its message's gradient, times its weight.
-template <class R>
-struct MessageGradients {
-  using X = typename R::X;
-
-  const typename R::Coefficients* coefficients_of(int64_t example, int64_t edge) const {
+  const auto* coefficients_of(int64_t example, int64_t edge) const {
     return coefficients + (example * targets.num_segments + targets.ids[edge]) * vectors;
   }
-  auto gradient(int64_t example, int64_t edge) const {
+  auto unweighted(int64_t example, int64_t edge) const {
     return [this, own = coefficients_of(example, edge), message = messages.row(example, edge)](
-               int64_t v, int64_t offset) {
-      if constexpr (kElementArrays<R> > 0) {
-        return reducer.map(own[v], message(v, offset));
-      } else {
-        return reducer.map(own[v], Nothing());
-      }
-    };
+               int64_t v, int64_t offset) { return reducer.map(own[v], message(v, offset)); };
   }
   auto row(int64_t example, int64_t edge) const {
-    return
-        [of = gradient(example, edge), weight = messages.weight(edge)](int64_t v, int64_t offset) {
-          return Weighted<typename R::Math>{of(v, offset), weight};
-        };
+    return [share = unweighted(example, edge), weigh = messages.weights.of(edge)](
+               int64_t v, int64_t offset) { return weigh(v, share(v, offset)); };
   }
   void prefetch_ids(int64_t edge) const {
     prefetch_near(targets.ids + edge, 0);
-    messages.prefetch_ids(edge);
+    prefetch_near(messages.sources.ids + edge, 0);
+    messages.weights.prefetch(edge);
   }
   void prefetch(int64_t example, int64_t edge) const {
     jaxops::prefetch(coefficients_of(example, edge), vectors);
-    if constexpr (kElementArrays<R> > 0) messages.prefetch(example, edge);
+    messages.prefetch(example, edge);
   }
 
-  R reducer;
-  Messages<typename R::Math> messages;
+  MaxBp<M> reducer;
+  Messages<M> messages;
   Segments targets;
-  const typename R::Coefficients* coefficients;
+  const typename MaxBp<M>::Coefficients* coefficients;
   int64_t vectors;
 };
 
-// Adds up the gradients that the edges send back to each row of the data.
+template <class M, class F>
+void with_shares(const Call& call, const Edges& edges, Team& team, F use) {
+  const BoundReducer<MaxBp<M>> bound(call, {kUsual, kSegments}, kNotStored, edges.target_elements(),
+                                     edges.by_target.width);
+  Scratch<int32_t> scratch;
+  const Messages<M> messages(call, edges, scratch);
+  SegmentRunner runner(team, bound, edges.by_target, messages);
+  const int64_t vectors = Columns<M::N>{edges.by_target.width}.vectors();
+  use(Shares<M>{bound.reducer, messages, runner.segments(), runner.coefficients(), vectors});
+}
+
 template <class M>
-struct DataGradientSum : WeightedSum<M> {
+struct SumOfShares : WeightedSum<M> {
   JAXOPS_USING_MATH;
   JAXOPS_NAMED(GroupResults, ddata);
   Nothing finish(const Number& sum, Nothing, GroupResults& results) const {
@@ -156,145 +86,112 @@ struct DataGradientSum : WeightedSum<M> {
   }
 };
 
-template <template <class> class ReducerFor>
-void gather_and_reduce(const Call& call, Variant variant) {
+void extreme_data_gradient(const Call& call) {
   const Edges edges(call);
-  dispatch_on_width<ReducerFor>(call, edges.by_target.width, [&](auto math, Team& team) {
+  dispatch_on_width<SumOfShares>(call, edges.by_target.width, [&](auto math, Team& team) {
     using M = decltype(math);
-    const BoundReducer<ReducerFor<M>> bound(call, {variant, kSegments}, kNotStored,
-                                            edges.target_elements(), edges.by_target.width);
-    SegmentRunner(team, bound, edges.by_target, Messages<M>(call, edges)).run();
-  });
-}
-
-template <class R, class F>
-void with_message_gradients(const Call& call, const Edges& edges, Team& team, F use) {
-  const BoundReducer<R> bound(call, {kUsual, kSegments}, kNotStored, edges.target_elements(),
-                              edges.by_target.width);
-  const Messages<typename R::Math> messages(call, edges);
-  SegmentRunner runner(team, bound, edges.by_target, messages);
-  const int64_t vectors = Columns<R::Math::N>{edges.by_target.width}.vectors();
-  use(MessageGradients<R>{bound.reducer, messages, runner.segments(), runner.coefficients(),
-                          vectors});
-}
-
-template <template <class> class ReducerFor>
-void data_gradient(const Call& call) {
-  const Edges edges(call);
-  dispatch_on_width<DataGradientSum>(call, edges.by_target.width, [&](auto math, Team& team) {
-    using M = decltype(math);
-    const BoundReducer<DataGradientSum<M>> sum(call, {kUsual, kSegments}, kNotStored,
-                                               edges.source_elements(), edges.by_source.width);
-    with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
-      SegmentRunner(team, sum, edges.by_source, dmessages).run();
+    const BoundReducer<SumOfShares<M>> sum(call, {kUsual, kSegments}, kNotStored,
+                                           edges.source_elements(), edges.by_source.width);
+    with_shares<M>(call, edges, team, [&](const auto& shares) {
+      SegmentRunner(team, sum, edges.by_source, shares).run();
     });
   });
 }
 
-// The sum of the products of each `factors(v)`, a pair of vectors, even if they overflow.
-template <class T, int N, class Factors>
-__attribute__((noinline)) T careful_dot(int64_t vectors, Factors factors) {
-  using M = Math<T, N, true>;
-  Extended<N> sum = 0.0;
-  for (int64_t v = 0; v < vectors; ++v) {
-    const auto [a, b] = factors(v);
-    sum = sum + M::up(a) * M::up(b);
-  }
-  Extended<1> total = 0.0;
-  for (int lane = 0; lane < N; ++lane) total = total + broadcast_lane<Extended<1>>(sum, lane);
-  return total.value()[0];
-}
-
-template <class T, int N, class Factors>
-JAXOPS_INLINE T dot(int64_t vectors, Factors factors) {
-  constexpr int64_t kRun = 32;  // this many terms are summed in the data's own type
-  double total = 0;
-  for (int64_t first = 0; first < vectors; first += kRun) {
-    Lanes<T, N> sum = 0;
-    for (int64_t v = first; v < std::min(vectors, first + kRun); ++v) {
-      const auto [a, b] = factors(v);
-      sum = sum + a * b;
-    }
-    T run = 0;
-    unroll<N>([&](auto lane) { run += sum[lane]; });
-    total += run;
-  }
-  return std::isfinite(total) ? total : careful_dot<T, N>(vectors, factors);
-}
-
-template <class R>
-JAXOPS_LOOP void dot_with_sources(const MessageGradients<R> dmessages, int64_t example,
-                                  int64_t begin, int64_t end, typename R::Math::Output dweights) {
-  using X = typename R::X;
-  using Total = Lanes<typename R::T, 1>;
-  constexpr int N = R::Math::N;
-  const Columns<N> columns{dmessages.targets.width};
-  const int64_t vectors = columns.vectors(), overlap = vectors * N - columns.width;
-  // In a narrow row, the pair at the end of an odd width has one new column, and later pairs none.
-  const X lanes = X::generate([](int lane) { return lane; });
-  const int64_t whole_pairs = columns.width / 2 * 2;
-  const auto is_new = columns.width >= N ? lanes >= overlap
-                                         : (lanes < whole_pairs) |
-                                               (lanes == (columns.width % 2 ? columns.width : -1));
-  for (int64_t edge = begin; edge < end; ++edge) {
-    if (N > 1 && edge + kRowsAhead < end && dmessages.targets.ids[edge + kRowsAhead] >= 0) {
-      dmessages.prefetch(example, edge + kRowsAhead);
-      if constexpr (kElementArrays<R> == 0) dmessages.messages.prefetch(example, edge + kRowsAhead);
-    }
-    if (dmessages.targets.ids[edge] < 0) {
-      store(Total(0), dweights + edge);
-      continue;
-    }
-    const auto gradient = dmessages.gradient(example, edge);
-    const auto source = dmessages.messages.source_row(example, edge);
-    const Total total = dot<typename R::T, N>(vectors, [=](int64_t v) {
-      X share = gradient(v, columns.offset(v)), row = load<N>(source + columns.offset(v));
+// For the gradient of an extreme's weights: each message's gradient, and its source's row.
+template <class M>
+struct SharesAndRows {
+  bool keeps(int64_t edge) const { return shares.targets.ids[edge] >= 0; }
+  void prefetch(int64_t edge) const { shares.prefetch(example, edge); }
+  auto factors(int64_t edge) const {
+    return [share_at = shares.unweighted(example, edge),
+            row = shares.messages.source_row(example, edge)](int64_t v, int64_t offset) {
+      const auto share = share_at(v, offset);
       // An edge that falls short of the extreme may be infinite.
-      if constexpr (kElementArrays<R> > 0) row = zero_unless(share != 0, row);
-      if (v + 1 == vectors) share = zero_unless(is_new, share), row = zero_unless(is_new, row);
-      return std::pair(share, row);
-    });
-    store(total, dweights + edge);
+      return std::pair(share, zero_unless(share != 0, load<M::N>(row + offset)));
+    };
   }
-}
 
-template <template <class> class ReducerFor>
-void weights_gradient(const Call& call) {
+  Shares<M> shares;
+  int64_t example;
+};
+
+void extreme_weights_gradient(const Call& call) {
   const Edges edges(call);
-  const Segments& segments = edges.by_target;
-  dispatch_on_width<ReducerFor>(call, segments.width, [&](auto math, Team& team) {
+  const int64_t width = edges.by_target.width;
+  dispatch_on_width<MaxBp>(call, width, [&](auto math, Team& team) {
     using M = decltype(math);
-    const auto dweights =
-        pointer_to<typename M::Output>(call.result("dweights"), segments.all_rows());
-    with_message_gradients<ReducerFor<M>>(call, edges, team, [&](const auto& dmessages) {
-      team.run_ranges(segments.all_rows(), segments.width, [&](int64_t first, int64_t last) {
-        for_each_example(first, last, segments.rows,
-                         [&](int64_t example, int64_t begin, int64_t end) {
-                           dot_with_sources(dmessages, example, begin, end, dweights);
-                         });
-      });
+    with_shares<M>(call, edges, team, [&](const auto& shares) {
+      if (shares.messages.weights.heads() != 1) refuse("weights", "must have one head");
+      dot_edges<M>(team, edges.by_target, 1, width, call.result("dweights"),
+                   [&](int64_t example) { return SharesAndRows<M>{shares, example}; });
     });
   });
 }
 
-template <template <class> class ReducerFor, Variant kVariant = kUsual>
-void kernel(const Call& call) {
-  gather_and_reduce<ReducerFor>(call, kVariant);
+// One side of gather_dot: a table of (rows, heads, width), and the row that each edge reads.
+template <class M>
+struct GatheredRows {
+  GatheredRows(const Buffer& table, const Buffer& ids)
+      : edges(segments_by(ids, table.dim(2), checked_product({table.dim(1), table.dim(0)}))),
+        rows(pointer_to<typename M::Input>(
+            table, checked_product({edges.all_segments(), edges.width}), table.dim(0))) {}
+
+  GatheredRows of_example(int64_t example) const {
+    GatheredRows own = *this;
+    own.rows += example * edges.num_segments * edges.width;
+    return own;
+  }
+  auto row(int64_t edge) const { return rows + edges.ids[edge] * edges.width; }
+
+  Segments edges;
+  typename M::Input rows;
+};
+
+template <class M>
+struct BothEnds {
+  bool keeps(int64_t edge) const {
+    return x.edges.keeps(x.edges.ids[edge]) && y.edges.keeps(y.edges.ids[edge]);
+  }
+  void prefetch(int64_t edge) const {
+    jaxops::prefetch(x.row(edge), x.edges.width);
+    jaxops::prefetch(y.row(edge), y.edges.width);
+  }
+  auto factors(int64_t edge) const {
+    return [a = x.row(edge), b = y.row(edge)](int64_t, int64_t offset) {
+      return std::pair(load<M::N>(a + offset), load<M::N>(b + offset));
+    };
+  }
+
+  GatheredRows<M> x, y;
+};
+
+void gather_dot(const Call& call) {
+  const Buffer &x = call.operand("x"), &y = call.operand("y");
+  const int64_t heads = x.dim(1), width = x.dim(0);
+  dispatch_on_width<SumBp>(call, width, [&](auto math, Team& team) {
+    using M = decltype(math);
+    const GatheredRows<M> left(x, call.operand("x_ids")), right(y, call.operand("y_ids"));
+    if (y.dim(1) != heads || y.dim(0) != width) refuse("x", "and y differ in their rows");
+    if (left.edges.batch != right.edges.batch || left.edges.rows != right.edges.rows) {
+      refuse("x_ids", "and y_ids differ in shape");
+    }
+    dot_edges<M>(team, left.edges, heads, width, call.result("value"), [&](int64_t example) {
+      return BothEnds<M>{left.of_example(example), right.of_example(example)};
+    });
+  });
 }
 
 const Registration kKernels{
-    {"gather_segment_sum", kernel<WeightedSum>},
-    {"gather_segment_sum_bp", data_gradient<SumBp>},
-    {"gather_segment_sum_weights_bp", weights_gradient<SumBp>},
-    {"gather_segment_mean", kernel<WeightedMean>},
-    {"gather_segment_mean_bp", data_gradient<MeanBp>},
-    {"gather_segment_mean_weights_bp", weights_gradient<MeanBp>},
-    {"gather_segment_max", kernel<Max>},
-    {"gather_segment_max_bp", data_gradient<MaxBp>},
-    {"gather_segment_max_weights_bp", weights_gradient<MaxBp>},
-    {"gather_segment_min", kernel<Max, kMinimum>},
-    {"gather_segment_min_bp", data_gradient<MaxBp>},
-    {"gather_segment_min_weights_bp", weights_gradient<MaxBp>},
+    {"gather_dot", gather_dot},
+    {"gather_segment_sum", gather_and_reduce<WeightedSum>},
+    {"gather_segment_mean", gather_and_reduce<WeightedMean>},
+    {"gather_segment_max", gather_and_reduce<Max>},
+    {"gather_segment_max_bp", extreme_data_gradient},
+    {"gather_segment_max_weights_bp", extreme_weights_gradient},
+    {"gather_segment_min", gather_and_reduce<Max, kMinimum>},
+    {"gather_segment_min_bp", extreme_data_gradient},
+    {"gather_segment_min_weights_bp", extreme_weights_gradient},
 };
 
 }  // namespace
