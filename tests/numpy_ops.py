@@ -116,8 +116,22 @@ def gather_segment_reduce(data, source_ids, segment_ids, reduction="sum", weight
     kept = (source_ids >= 0) & (source_ids < len(data))
     messages = data[source_ids[kept]]
     if weights is not None:
-        messages = (messages.T * weights[kept]).T
+        messages = (messages.T * weights[kept].T).T
     return segment(reduction, messages, segment_ids[kept], **options)
+
+
+def gather(data, ids):
+    kept = (ids >= 0) & (ids < len(data))
+    rows = np.zeros(ids.shape + data.shape[1:], data.dtype)
+    rows[kept] = data[ids[kept]]
+    return rows
+
+
+def gather_dot(x, y, x_ids, y_ids):
+    kept = (x_ids >= 0) & (x_ids < len(x)) & (y_ids >= 0) & (y_ids < len(y))
+    scores = np.zeros(x_ids.shape + x.shape[1:-1])
+    scores[kept] = (x[x_ids[kept]] * y[y_ids[kept]]).sum(-1)
+    return scores
 
 
 def _gated(gate, state):

@@ -94,8 +94,17 @@ def segment_softmax(data, segment_ids, num_segments):
 
 def gather_segment_reduce(data, source_ids, segment_ids, reduction="sum", weights=None, **options):
     kept = (source_ids >= 0) & (source_ids < len(data))
-    messages = data[source_ids] * (1 if weights is None else weights[:, None])
+    messages = (data[source_ids].T * (1 if weights is None else weights.T)).T
     return segment(reduction, messages, jnp.where(kept, segment_ids, -1), **options)
+
+
+def gather(data, ids):
+    kept = (ids >= 0) & (ids < len(data))
+    return jnp.where(kept.T, data[ids].T, 0).T
+
+
+def gather_dot(x, y, x_ids, y_ids):
+    return (gather(x, x_ids) * gather(y, y_ids)).sum(-1)
 
 
 def linear_recurrence(a, b, axis=0, reverse=False, initial=0.0):

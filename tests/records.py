@@ -250,6 +250,11 @@ def _graph(width, num_segments=2, **arguments):
     return Sample(data=values(3, *width), **edges, num_segments=num_segments, **arguments)
 
 
+def _edge_ends(*row):
+    ends = {"x_ids": ids(0, 2, 1, 1, 3, 0, 2, -1), "y_ids": ids(1, 0, 3, 0, 0, 9, 1, 1)}
+    return Sample(x=values(3, *row), y=values(4, *row), **ends)
+
+
 _trees = [[values(4, 2), values(3)], [values(), values(0, 2), values(2, 1, 2)]]
 _large_tree = {"tree": [_large(*_MATRIX), _large(41)]}
 _SEGMENT_KINDS = ["sum", "mean", "prod", "max", "min"]
@@ -330,6 +335,10 @@ RECORDS = [
             _graph([2], 0, weights=values(8)),
             _graph([2], weights=values(8)).replace(data=values(0, 2)),
             _graph([2]).replace(source_ids=ids(), segment_ids=ids()),
+            _graph([2, 3], weights=values(8, 2)),
+            _graph([3, 2], 3, reduction="max", weights=values(8, 3), fill_value=np.array(0.25)),
+            _graph([2], reduction="mean", weights=values(8, 2)),
+            _graph([2, 0], weights=values(8, 2)),
         ],
         {
             "data": _large(97, _ROWS[1]),
@@ -360,12 +369,46 @@ RECORDS = [
         (),
         has_kernel=False,
     ),
+    _own(
+        "gather",
+        [
+            Sample(data=values(3, 2), ids=ids(0, 2, 1, 1, 3, 0, 2, -1)),
+            Sample(data=values(3), ids=ids(2, -1, 2, 0).reshape(2, 2)),
+            Sample(data=values(2, 3, 3), ids=ids(1).reshape(())),
+            Sample(data=values(0, 2), ids=ids(0, -1)),
+            Sample(data=values(3, 0), ids=ids(0, 1)),
+            Sample(data=values(3, 2), ids=ids()),
+        ],
+        {"data": _large(97, _ROWS[1]), "ids": _padded_ids(97)},
+        ("ids",),
+        ("data",),
+        keeps_integers=True,
+    ),
+    _own(
+        "gather_dot",
+        [
+            _edge_ends(2),
+            _edge_ends(2, 5),
+            _edge_ends(2, 0),
+            _edge_ends(2).replace(x_ids=ids([0, 2], [2, 5]), y_ids=ids([1, 3], [0, 0])),
+            _edge_ends(2).replace(y=values(0, 2)),
+            _edge_ends(2).replace(x_ids=ids(), y_ids=ids()),
+        ],
+        {
+            "x": _large(97, 3, 5),
+            "y": _large(_SEGMENTS, 3, 5),
+            "x_ids": _padded_ids(97),
+            "y_ids": _padded_ids(_SEGMENTS),
+        },
+        ("x_ids", "y_ids"),
+        ("x", "y"),
+    ),
 ]
 ALIASES = [f"unsorted_segment_{kind}" for kind in _SEGMENT_KINDS]
 BY_NAME = {record.name: record for record in RECORDS}
 DIFFERENTIABLE = [record for record in RECORDS if record.plain]
 WITH_KERNELS = [record for record in RECORDS if record.has_kernel]
-BY_COLUMN = [r for r in RECORDS if not re.search("global|xw_plus_b", r.name)]
+BY_COLUMN = [r for r in RECORDS if not re.search("global|xw_plus_b|^gather(_dot)?$", r.name)]
 BY_COLUMN = [record for record in BY_COLUMN if record.name not in ALIASES]
 WITH_BP = [record for record in RECORDS if record.gradients]
 
@@ -382,6 +425,8 @@ REPRESENTATIVES = (
     "segment_variance",
     "segment_softmax",
     "segment_argmax",
+    "gather",
+    "gather_dot",
     "gather_segment_reduce",
     "global_norm",
     "clip_by_global_norm",

@@ -76,6 +76,7 @@ MORE_USES = {
     "columns": ((4, 200, 5), True, lambda w, x, ids: w[:, ids]),
     "one id": (TABLE, True, lambda w, x, ids: w[ids[0]]),
     "each id": (TABLE, True, lambda w, x, ids: jax.vmap(lambda i: w[i])(ids)),
+    "gather": (TABLE, True, lambda w, x, ids: jaxops.gather(w, ids)),
     "two lookups": (TABLE, True, lambda w, x, ids: w[ids] * w[ids[::-1]]),
     "scalars": ((200,), True, lambda w, x, ids: w[ids]),
     "convolved": (

@@ -124,6 +124,7 @@ _LINEAR_IN = {
     "xw_plus_b": [["x", "b"], ["w", "b"]],
     "linear_recurrence": [["b", "initial"]],
     "gather_segment_reduce": [["data"], ["weights"]],
+    "gather_dot": [["x"], ["y"]],
 }
 
 
@@ -139,7 +140,7 @@ def test_linear_transpose_takes_the_linear_ops_and_refuses_the_others(record):
 
         return apply, {name: sample.arrays[name] for name in names}
 
-    is_sum = re.search("(cum|_)sum|mean|sqrt_n", record.name)
+    is_sum = re.search("(cum|_)sum|mean|sqrt_n|^gather$", record.name)
     for names in _LINEAR_IN.get(record.name, [sample.floats] if is_sum else []):
         transposed = jax.linear_transpose(*on(record.op, names))
         assert_close(transposed(grad), jax.vjp(*on(record.plain, names))[1](grad))

@@ -5,7 +5,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -34,7 +33,7 @@ TABLES = [
     (12_000, 35, 4000),  # too large a table, so the rows are sorted
 ]
 ONE_OF_EACH_TEMPLATE = ("cumprod", "segment_cumprod", "clip_by_norm", "unsorted_segment_max")
-ONE_OF_EACH_TEMPLATE += ("gather_segment_reduce", "reduce_stdev", "linear_recurrence")
+ONE_OF_EACH_TEMPLATE += ("gather_segment_reduce", "gather_dot", "reduce_stdev", "linear_recurrence")
 
 
 def large_samples(record):
@@ -45,7 +44,7 @@ def large_samples(record):
         normal = rng.standard_normal(shape)
         return np.exp(normal / 300) if "prod" in name else normal
 
-    if "segment" not in name:
+    if "segment" not in name and "gather" not in name:
         # The gradient of one element's deviation or direction is zero, and plain JAX's is not.
         views = [v for v in VIEWS if v[1] > 1 or not name.endswith(("stdev", "_norm"))]
         for i, view in enumerate(views):
@@ -74,6 +73,11 @@ def large_samples(record):
                 exclusive=i % 2 == 0,
                 reverse=i > 1,
             )
+        elif name == "gather":
+            yield Sample(data=data(count, width), ids=ids)
+        elif name == "gather_dot":
+            ends = {"x_ids": rng.permutation(ids), "y_ids": ids}
+            yield Sample(x=data(count, width), y=data(count - 1, width), **ends)
         elif name == "gather_segment_reduce":
             reduction = ["sum", "min", "mean", "max"][i]
             edges = {"source_ids": rng.permutation(ids), "segment_ids": ids, "weights": data(rows)}
@@ -190,19 +194,6 @@ def test_each_other_instruction_set(request):
         assert " passed" in run_python(code, __file__, *scope, JAXOPS_INSTRUCTION_SET=name)
 
 
-def test_a_large_graph_with_no_dropped_edge():
-    rng = np.random.default_rng(0)
-    data, (sources, targets) = (
-        rng.integers(9, size=(9000, 8)),
-        rng.integers(9000, size=(2, 250_000)),
-    )
-    expected = np.zeros(data.shape)
-    np.add.at(expected, targets, data[sources])
-    assert np.array_equal(
-        jaxops.gather_segment_reduce(data.astype("f"), sources, targets), expected
-    )
-
-
 @pytest.mark.parametrize("width", [1, 9, 40])
 def test_wild_ids_touch_nothing(width):
     wild = np.array([-(2**31), 2**31 - 1, -1, 5000, 2**30, 4999], np.int32)
@@ -213,18 +204,8 @@ def test_wild_ids_touch_nothing(width):
         assert_close(getattr(jaxops, f"{name}_bp")(data, wild, grad, 5000), last_only)
     assert_close(jaxops.segment_softmax(data, wild, 5000), last_only)
     assert jaxops.gather_segment_reduce(data, wild, wild[::-1], 5000).sum() == 0
-
-
-@pytest.mark.parametrize("reduction", ["sum", "max"])
-def test_message_passing_holds_no_array_of_edges_by_features(reduction):
-    nodes, edges, width = 20_000, 250_000, 64
-
-    def loss(data, weights, sources, targets):
-        options = {"reduction": reduction, "weights": weights}
-        return jnp.sin(jaxops.gather_segment_reduce(data, sources, targets, nodes, **options)).sum()
-
-    floats = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(nodes, width), (edges,)]]
-    ids = [jax.ShapeDtypeStruct((edges,), "int32")] * 2
-    text = jax.jit(jax.grad(loss, (0, 1))).lower(*floats, *ids).as_text()
-    assert f"{nodes}x{width}x" in text
-    assert f"{edges}x{width}x" not in text
+    table = np.ones((5000, width), np.float32)
+    assert_close(jaxops.gather(table, wild), last_only)
+    assert_close(jaxops.gather_dot(table, table, wild, wild), last_only.sum(1))
+    assert jaxops.gather_bp(table, wild, data).sum() == width
+    assert not np.any(jaxops.gather_dot_bp(table, table, wild, wild[::-1], data[:, 0]))

@@ -31,12 +31,16 @@ def layouts(draw, record):
     axes = st.integers(0, len(shape) - 1)
     if record.name == "linear_recurrence":
         return Sample(a=x, b=x, axis=draw(axes), reverse=draw(st.booleans()))
-    if record.name == "gather_segment_reduce":
+    if record.name.startswith("gather"):
         edges = np.empty(draw(SIZES), np.int32)
+        if record.name == "gather":
+            return Sample(data=x, ids=edges)
+        if record.name == "gather_dot":
+            table = x if x.ndim > 1 else x[:, None]
+            return Sample(x=table, y=table, x_ids=edges, y_ids=edges)
+        weights = np.empty(edges.shape + shape[1 : 1 + draw(axes)], np.float32)
         options["reduction"] = draw(st.sampled_from(["max", "sum", "mean", "min"]))
-        return Sample(
-            data=x, source_ids=edges, segment_ids=edges, weights=edges.astype("f"), **options
-        )
+        return Sample(data=x, source_ids=edges, segment_ids=edges, weights=weights, **options)
     if "segment" in record.name:
         return Sample(data=x, segment_ids=ids, **options)
     if "clip" in record.name:

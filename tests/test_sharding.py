@@ -114,6 +114,11 @@ _ALONG_ROWS = {
     "messages": lambda x, **options: jaxops.gather_segment_reduce(
         x, [7, 0, 3], [0, 0, 1], weights=x[:3].sum((1, 2)), **options
     ),
+    "heads": lambda x, **options: jaxops.gather_segment_reduce(
+        x, [7, 0, 3], [0, 0, 1], weights=x[:3].sum(2), **options
+    ),
+    "gather": lambda x, **options: jaxops.gather(x, [7, -1, 3, 7], **options),
+    "scores": lambda x, **options: jaxops.gather_dot(x, x * x, [7, 0, 3], [0, 9, 1], **options),
 }
 
 
@@ -130,7 +135,8 @@ def test_kernels_run_where_the_later_axes_are_sharded(name, kind):
 
     x = np.random.default_rng(0).uniform(0.5, 1, (8, 4, 6))
     mesh = make_mesh(kind, (2, 2), ("a", "b"))
-    spec = P(None, None, "b") if name == "recurrence" else P(None, "a", "b")
+    specs = {"recurrence": P(None, None, "b"), "scores": P(None, "a", None)}
+    spec = specs.get(name, P(None, "a", "b"))
     with jax.set_mesh(mesh):
         compiled = jax.jit(run).lower(placed(x, mesh, spec)).compile()
         results = compiled(placed(x, mesh, spec))

@@ -41,7 +41,9 @@ def _call(
     return call_kernel(name, operands, types, num_segments=options.num_segments)
 
 
-def _dots(x: Array, y: Array, x_ids: Array, y_ids: Array, head_rank: int, dtype: np.dtype) -> Array:
+def _dots(
+    name: str, x: Array, y: Array, x_ids: Array, y_ids: Array, head_rank: int, dtype: np.dtype
+) -> Array:
     """A dot product for each edge, and for each index into the first `head_rank` axes of a row."""
     head_shape, widest = x.shape[1 : 1 + head_rank], promoted_dtype(x, y, ArrayType((), dtype))
     sizes = math.prod(head_shape), math.prod(x.shape[1 + head_rank :])
@@ -51,20 +53,19 @@ def _dots(x: Array, y: Array, x_ids: Array, y_ids: Array, head_rank: int, dtype:
     }
     operands |= {"x_ids": x_ids.ravel(), "y_ids": y_ids.ravel()}
     value = ArrayType((x_ids.size, sizes[0]), kernel_dtype(dtype, widest))
-    return call_kernel("gather_dot", operands, {"value": value})["value"].reshape(
-        x_ids.shape + head_shape
-    )
+    return call_kernel(name, operands, {"value": value})["value"].reshape(x_ids.shape + head_shape)
 
 
 def _sum_into(
-    table: Array, ids: Array, rows: Array, row_ids: Array, weights: Array | None
+    name: str, table: Array, ids: Array, rows: Array, row_ids: Array, weights: Array | None
 ) -> Array:
     """The gradient of a `table` that was read at `ids`: a sum of the weighted rows that met it."""
     options = as_messages(table, rows, weights)
     operands = _operands(options, rows, row_ids, ids, weights)
     dtype = kernel_dtype(table.dtype, options.dtypes.promoted)
     value = ArrayType((len(table), operands["data"].shape[1]), dtype)
-    return _call("", options, operands, {"value": value})["value"].reshape(table.shape)
+    sums = call_kernel(name, operands, {"value": value}, num_segments=len(table))["value"]
+    return sums.reshape(table.shape)
 
 
 def _extreme_weights_gradient(
@@ -98,7 +99,7 @@ class CpuGather(CpuKernel[None]):
         table = as_matrix(data)
         operands = {"grad": table, "segment_ids": ids.ravel()}
         types = {"dx": ArrayType((ids.size, table.shape[1]), data.dtype)}
-        rows = call_kernel("segment_sum_bp", operands, types, num_segments=len(data))["dx"]
+        rows = call_kernel("gather", operands, types, num_segments=len(data))["dx"]
         return rows.reshape(ids.shape + data.shape[1:]), {}
 
     def backward(
@@ -106,7 +107,7 @@ class CpuGather(CpuKernel[None]):
     ) -> Gradients:
         operands = {"x": as_matrix(grad, ids.ndim), "segment_ids": ids.ravel()}
         types = {"value": ArrayType((len(data), operands["x"].shape[1]), data.dtype)}
-        sums = call_kernel("segment_sum", operands, types, num_segments=len(data))["value"]
+        sums = call_kernel("gather_bp", operands, types, num_segments=len(data))["value"]
         return sums.reshape(data.shape), None
 
     def shared_gradient(self, options: None, rank: int, *arrays: Any) -> Array:
@@ -118,7 +119,7 @@ class CpuGatherDot(CpuKernel[Dtypes]):
         return all(map(can_count, (x.shape[0], y.shape[0], ids.size)))
 
     def forward(self, options: Dtypes, x: Array, y: Array, x_ids: Array, y_ids: Array) -> Results:
-        return _dots(x, y, x_ids, y_ids, x.ndim - 2, options.promoted), {}
+        return _dots("gather_dot", x, y, x_ids, y_ids, x.ndim - 2, options.promoted), {}
 
     def backward(
         self,
@@ -130,7 +131,8 @@ class CpuGatherDot(CpuKernel[Dtypes]):
         x_ids: Array,
         y_ids: Array,
     ) -> Gradients:
-        return _sum_into(x, x_ids, y, y_ids, grad), _sum_into(y, y_ids, x, x_ids, grad), None, None
+        dx = _sum_into("gather_dot_x_bp", x, x_ids, y, y_ids, grad)
+        return dx, _sum_into("gather_dot_y_bp", y, y_ids, x, x_ids, grad), None, None
 
 
 class CpuGraph(CpuKernel[GraphOptions]):
@@ -175,10 +177,10 @@ class CpuGraph(CpuKernel[GraphOptions]):
                 dweights = _extreme_weights_gradient(options, operands, weights)
         else:
             shares = upcast(grad) / residuals["divisor"] if "divisor" in residuals else grad
-            ddata = _sum_into(data, sources, shares, targets, weights)
+            ddata = _sum_into("gather_segment_sum_bp", data, sources, shares, targets, weights)
             if weights is not None:
-                head_rank = weights.ndim - sources.ndim
-                dweights = _dots(data, shares, sources, targets, head_rank, weights.dtype)
+                name, head_rank = "gather_segment_sum_weights_bp", weights.ndim - sources.ndim
+                dweights = _dots(name, data, shares, sources, targets, head_rank, weights.dtype)
         return ddata, None, None, dweights, fill_gradient(residuals, fill, grad)
 
     def shared_gradient(

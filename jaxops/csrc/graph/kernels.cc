@@ -182,9 +182,14 @@ void gather_dot(const Call& call) {
   });
 }
 
+// The dot and the sum are each other's gradients. Their other names are for profiles.
 const Registration kKernels{
     {"gather_dot", gather_dot},
+    {"gather_dot_x_bp", gather_and_reduce<WeightedSum>},
+    {"gather_dot_y_bp", gather_and_reduce<WeightedSum>},
     {"gather_segment_sum", gather_and_reduce<WeightedSum>},
+    {"gather_segment_sum_bp", gather_and_reduce<WeightedSum>},
+    {"gather_segment_sum_weights_bp", gather_dot},
     {"gather_segment_mean", gather_and_reduce<WeightedMean>},
     {"gather_segment_max", gather_and_reduce<Max>},
     {"gather_segment_max_bp", extreme_data_gradient},

@@ -96,6 +96,8 @@ void kernel(const Call& call) {
 const Registration kKernels{
     {"segment_sum", kernel<Sum>},
     {"segment_sum_bp", kernel<SumBp>},
+    {"gather", kernel<SumBp>},
+    {"gather_bp", kernel<Sum>},
     {"segment_mean", kernel<Mean>},
     {"segment_mean_bp", kernel<MeanBp>},
     {"segment_sqrt_n", kernel<Mean, kOverRoot>},

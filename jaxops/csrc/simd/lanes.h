@@ -103,6 +103,7 @@ struct Lanes {
   JAXOPS_INLINE void store(T* to, [[maybe_unused]] uintptr_t unless) const {
 #if defined(__x86_64__) && !defined(JAXOPS_SANITIZE)
     if constexpr (N > 1) {
+      if (!to) __builtin_unreachable();  // else GCC warns of the one address with no bit set
       if (!(reinterpret_cast<uintptr_t>(to) & unless)) {
         stream(to, r[0]);
         if constexpr (kRegisters == 2) stream(to + kWidth, r[1]);
