@@ -251,6 +251,36 @@ def graph_cases() -> Iterator[Case]:
     yield _graph(100_000, 1_000_000, 64, "sum")
 
 
+def _state_space(batch: int, length: int, channels: int, states: int) -> Case:
+    def make(rng: np.random.Generator) -> list[Any]:
+        """Step sizes and rates as Mamba starts with them."""
+        x, b, c = (rng.standard_normal((batch, length, n)) for n in (channels, states, states))
+        a = -np.tile(np.arange(1.0, states + 1), (channels, 1))
+        return [x, 10 ** rng.uniform(-3, -1, x.shape), a, b, c]
+
+    return Case("selective_scan", _text((batch, length, channels, states)), make, {})
+
+
+def _shared_gates(gates: Shape, shape: Shape, axis: int, dtype: str) -> Case:
+    def make(rng: np.random.Generator) -> list[Any]:
+        a, b = rng.uniform(0.9, 0.999, gates), rng.standard_normal(shape)
+        turns = [np.exp(1j * rng.uniform(0, 2 * np.pi, size)) for size in (gates, shape)]
+        return [a * turns[0], b * turns[1]] if "complex" in dtype else [np.asarray(a), b]
+
+    label = f"{_text(shape)} axis {axis}, gates of {_text(gates) or 'one number'}, {dtype}"
+    return Case("linear_recurrence", label, make, {"axis": axis}, dtype)
+
+
+def sequence_cases() -> Iterator[Case]:
+    """The scans of Mamba, of an LRU, and of moving averages and discounts."""
+    yield from (_state_space(*sizes) for sizes in [(4, 512, 256, 16), (1, 4096, 768, 16)])
+    batch = 8, 1024, 128
+    yield from (_shared_gates(gates, batch, 1, "complex64") for gates in [(128,), batch])
+    yield from (_shared_gates(gates, batch, 1, "float32") for gates in [(128,), (1024, 1)])
+    yield _shared_gates((), (1024, 1024), 1, "float32")
+    yield _shared_gates((), (1 << 20,), 0, "float32")
+
+
 def growth_cases() -> Iterator[Case]:
     """Pairs, the second ten times the first. Both are too large for the caches."""
     for rows in (32_000, 320_000):
@@ -267,6 +297,7 @@ SUITES = {
     "main": main_cases,
     "usage": usage_cases,
     "graphs": graph_cases,
+    "sequences": sequence_cases,
     "cliffs": cliff_cases,
     "growth": growth_cases,
 }

@@ -39,7 +39,7 @@ class _Contender:
 
 
 def _is_float(tree: Any) -> bool:
-    return jnp.issubdtype(jax.tree.leaves(tree)[0].dtype, jnp.floating)
+    return jnp.issubdtype(jax.tree.leaves(tree)[0].dtype, jnp.inexact)
 
 
 def with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,7 +88,7 @@ def _require_agreement(case: Case | Model, name: str, ours: list[Any], theirs: l
     """Compare on the whole, since the baselines drift in long sums and half types."""
     tolerance = 0.25 if ours[0].dtype == jnp.bfloat16 else 0.01
     for index, pair in enumerate(zip(ours, theirs, strict=True)):
-        mine, other = (np.asarray(x, np.float64).ravel() for x in pair)
+        mine, other = (np.asarray(x, np.complex128).ravel() for x in pair)
         compared = np.abs(mine) < 1e37  # each library fills an empty segment in its own way
         error = np.linalg.norm((mine - np.where(compared, other, 0))[compared])
         if np.isnan(mine).any() or not error <= tolerance * np.linalg.norm(mine[compared]):

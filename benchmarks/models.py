@@ -131,10 +131,39 @@ def _graph_model(title: str, attention: Step, shapes: dict[str, tuple[int, int]]
     return Model(f"{title}, two layers of 8 heads of 8, 20k nodes, 200k edges", make, ours, [plain])
 
 
+def _mamba_block(scan: Step, weights: Any, x: Array) -> Array:
+    """The block of Gu and Dao (2023)."""
+    normed = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-5)
+    u, gate = jnp.split(normed @ weights["in"], 2, -1)
+    padded = jnp.pad(u, [(0, 0), (3, 0), (0, 0)])
+    u = jax.nn.silu(sum(padded[:, k : k + x.shape[1]] * weights["filter"][k] for k in range(4)))
+    low_rank, b, c = jnp.split(u @ weights["select"], [8, 24], -1)
+    delta = jax.nn.softplus(low_rank @ weights["delta"] - 4)
+    y = scan(u, delta, -jnp.exp(weights["log_rates"]), b, c) + u * weights["skip"]
+    return x + (y * jax.nn.silu(gate)) @ weights["out"]
+
+
+def _mamba_model() -> Model:
+    def make(rng: np.random.Generator) -> list[Any]:
+        shapes = {"in": (128, 512), "filter": (4, 256), "select": (256, 40), "delta": (8, 256)}
+        shapes["out"] = 256, 128
+        weights = {key: rng.standard_normal(s) / np.sqrt(s[0]) for key, s in shapes.items()}
+        weights |= {"skip": np.ones(256), "log_rates": np.tile(np.log(range(1, 17)), (256, 1))}
+        return [weights, *rng.standard_normal((2, 4, 512, 128))]
+
+    def step(scan: Step) -> Step:
+        return jax.grad(lambda weights, x, y: jnp.square(_mamba_block(scan, weights, x) - y).mean())
+
+    title = "Mamba block, batch 4, 512 steps, 256 channels, 16 states"
+    baselines = list(map(step, plain_jax.BASELINES["selective_scan"]))
+    return Model(title, make, step(jaxops.selective_scan), baselines)
+
+
 def models() -> Iterator[Model]:
     dense, each_head = (64, 64), (_HEADS, 8)
     shapes = {"values": dense, "source": each_head, "target": each_head}
     yield _graph_model("Graph attention", _additive_attention, shapes)
     shapes = dict.fromkeys(["queries", "keys", "values"], dense)
     yield _graph_model("Graph transformer", _dot_attention, shapes)
+    yield _mamba_model()
     yield from _private_models()

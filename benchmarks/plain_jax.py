@@ -107,12 +107,31 @@ def gather_dot(x: Array, y: Array, x_ids: Array, y_ids: Array) -> Array:
     return (x[x_ids] * y[y_ids]).sum(-1)
 
 
+def selective_scan_by_loop(x: Array, delta: Array, a: Array, b: Array, c: Array) -> Array:
+    @partial(jax.checkpoint, prevent_cse=False)
+    def step(h: Array, inputs: list[Array]) -> tuple[Array, Array]:
+        x, delta, b, c = inputs
+        h = jnp.exp(delta[..., None] * a) * h + (delta * x)[..., None] * b[:, None]
+        return h, (h * c[:, None]).sum(-1)
+
+    start = jnp.zeros((len(x), *a.shape), x.dtype)
+    return lax.scan(step, start, [each.swapaxes(0, 1) for each in (x, delta, b, c)])[1].swapaxes(
+        0, 1
+    )
+
+
+def selective_scan_by_tree(x: Array, delta: Array, a: Array, b: Array, c: Array) -> Array:
+    gates, inputs = jnp.exp(delta[..., None] * a), (delta * x)[..., None] * b[:, :, None]
+    return (recurrence_by_tree(gates, inputs, 1) * c[:, :, None]).sum(-1)
+
+
 # Where there are several, the fastest counts.
 BASELINES: dict[str, list[Callable[..., Any]]] = {
     "cumsum": [jnp.cumsum],
     "cumprod": [jnp.cumprod],
     "cumlogsumexp": [lax.cumlogsumexp],
     "linear_recurrence": [recurrence_by_loop, recurrence_by_tree],
+    "selective_scan": [selective_scan_by_loop, selective_scan_by_tree],
     "segment_cumsum": [partial(packed_scan, jnp.add)],
     "segment_cumprod": [partial(packed_scan, jnp.multiply)],
     "segment_cumlogsumexp": [partial(packed_scan, jnp.logaddexp)],

@@ -25,6 +25,10 @@ def _ratio(shapes: list[dict[str, Figures]], slower: str, faster: str) -> float:
     return statistics.geometric_mean(shape[slower].both / shape[faster].both for shape in shapes)
 
 
+def _has_torch(shapes: list[dict[str, Figures]]) -> bool:
+    return all(TORCH in shape for shape in shapes)
+
+
 def progress(case: Case | Model, figures: dict[str, Figures]) -> str:
     times = "  ".join(f"{name} {figures[name].both * 1e3:.3f}" for name in sorted(figures))
     return f"{case.title}: {_ratio([figures], PLAIN, OURS):.2f}x  ({times} ms)"
@@ -40,7 +44,7 @@ def summary(results: Results) -> str:
                 f"`{op}`",
                 f"{speed_up:.2f}x",
                 f"{target}x{'' if speed_up >= target else ' (missed)'}" if target else "",
-                f"{_ratio(shapes, TORCH, OURS):.2f}x" if TORCH in shapes[0] else "",
+                f"{_ratio(shapes, TORCH, OURS):.2f}x" if _has_torch(shapes) else "",
                 f"{_ratio(shapes, OURS, FLOOR):.1f}",
                 f"{_ratio(shapes, PLAIN, FLOOR):.1f}",
             ]
@@ -110,7 +114,7 @@ def draw_chart(results: Results, device: str, path: Path) -> None:
     speed_ups = [_ratio(shapes, PLAIN, OURS) for _, shapes in groups]
     bars = axes.barh(places, speed_ups, color="#2a6f97", label=OURS)
     axes.bar_label(bars, [f"{speed_up:.1f}x" for speed_up in speed_ups], padding=6)
-    rivals = [(_ratio(s, PLAIN, TORCH), i) for i, (_, s) in enumerate(groups) if TORCH in s[0]]
+    rivals = [(_ratio(s, PLAIN, TORCH), i) for i, (_, s) in enumerate(groups) if _has_torch(s)]
     if rivals:
         ratios, rows = zip(*rivals, strict=True)
         axes.scatter(ratios, rows, color="#f4a261", s=22, zorder=3, label=TORCH)

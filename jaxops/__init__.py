@@ -97,6 +97,7 @@ from jaxops._ops.segment.api import (
     unsorted_segment_sum,
     unsorted_segment_sum_bp,
 )
+from jaxops._ops.state_space.api import selective_scan, selective_scan_bp
 
 __all__ = [
     "clip_by_avg_norm",
@@ -175,6 +176,8 @@ __all__ = [
     "segment_sum_bp",
     "segment_variance",
     "segment_variance_bp",
+    "selective_scan",
+    "selective_scan_bp",
     "unsorted_segment_max",
     "unsorted_segment_max_bp",
     "unsorted_segment_mean",

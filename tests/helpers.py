@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 # "cuda" or "tpu": run on the CPU what that platform would, which is the portable path in its forms.
 FORMS_OF = os.environ.get("JAXOPS_TEST_FORMS_OF")
 TOLERANCE = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+TOLERANCE |= {"complex128": TOLERANCE["float64"], "complex64": TOLERANCE["float32"]}
 
 
 def paths():
@@ -23,13 +24,12 @@ def paths():
 def assert_close(actual, expected, tolerance=None, of_largest=1.0):
     """Leaf by leaf, to a share of each value plus `of_largest` times that of the largest."""
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        want = np.asarray(want, np.float64)
+        wide = complex if np.iscomplexobj(got) or np.iscomplexobj(want) else float
+        want = np.asarray(want, wide)
         assert got.shape == want.shape
         share = TOLERANCE.get(got.dtype.name, 0) if tolerance is None else tolerance
         largest = np.abs(want[np.isfinite(want)]).max(initial=0)
-        np.testing.assert_allclose(
-            np.asarray(got, np.float64), want, share, share * largest * of_largest
-        )
+        np.testing.assert_allclose(np.asarray(got, wide), want, share, share * largest * of_largest)
 
 
 def random_like(tree, seed=1):

@@ -78,7 +78,13 @@ def _flat(data, ids):
     return data.reshape(ids.size, *data.shape[ids.ndim :]), ids.ravel()
 
 
-def segment_scan(kind, data, segment_ids, **options):
+def segment_scan(kind, data, segment_ids, axis=None, **options):
+    if axis is not None:
+        result, axis = np.empty_like(data), axis % segment_ids.ndim
+        for others in np.ndindex(*np.delete(segment_ids.shape, axis)):
+            line = (*others[:axis], slice(None), *others[axis:])
+            result[line] = segment_scan(kind, data[line], segment_ids[line], **options)
+        return result
     rows, ids = _flat(data, segment_ids)
     runs = np.split(rows, np.flatnonzero(ids[1:] != ids[:-1]) + 1)
     return np.concatenate([scan(kind, run, 0, **options) for run in runs]).reshape(data.shape)
@@ -149,6 +155,19 @@ def linear_recurrence(a, b, axis=0, reverse=False, initial=0):
     for t in range(len(states))[:: -1 if reverse else 1]:
         states[t] = state = _gated(gates[t], state) + states[t]
     return np.moveaxis(states, 0, axis)
+
+
+def selective_scan(x, delta, a, b, c, segment_ids=None, initial=0, return_state=False):
+    y, last = np.empty(x.shape), np.empty(x.shape[:-2] + a.shape)
+    for i in np.ndindex(x.shape[:-2]):
+        h = np.broadcast_to(initial, last.shape)[i]
+        for t in range(x.shape[-2]):
+            restarts = t and segment_ids is not None and segment_ids[i][t] != segment_ids[i][t - 1]
+            kept = 0 if restarts else np.exp(delta[i][t, :, None] * a) * h
+            h = kept + np.outer(delta[i][t] * x[i][t], b[i][t])
+            y[i][t] = h @ c[i][t]
+        last[i] = h
+    return (y, last) if return_state else y
 
 
 def clip_by_norm(x, clip_value, axis=None, average=False):

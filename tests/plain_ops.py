@@ -114,6 +114,17 @@ def linear_recurrence(a, b, axis=0, reverse=False, initial=0.0):
     return jnp.moveaxis(states[1], 0, axis)
 
 
+def selective_scan(x, delta, a, b, c, segment_ids=None, initial=0.0, return_state=False):
+    """With the states of all steps."""
+    gates = jnp.exp(delta[..., None] * a.reshape((1,) * (x.ndim - 1) + a.shape))
+    if segment_ids is not None:
+        before = jnp.concatenate([segment_ids[..., :1], segment_ids[..., :-1]], -1)
+        gates = jnp.where((segment_ids == before)[..., None, None], gates, 0)
+    h = linear_recurrence(gates, (delta * x)[..., None] * b[..., None, :], -3, initial=initial)
+    y = (h * c[..., None, :]).sum(-1)
+    return (y, h[..., -1, :, :]) if return_state else y
+
+
 def clip_by_norm(x, clip_value, axis, average=False):
     norm = jnp.sqrt((x * x).sum(axis, keepdims=True)) / (x.shape[axis] if average else 1)
     return x * clip_value / jnp.maximum(norm, clip_value)

@@ -147,6 +147,9 @@ def _segment_scan(kind):
         Sample(data=values(2, 2, 9), segment_ids=ids([0, 1], [1, 2]), exclusive=True),
         Sample(data=values(0, 2), segment_ids=ids()),
         Sample(data=values(2, 0), segment_ids=ids(0, 0), reverse=True),
+        Sample(data=values(2, 3), segment_ids=ids([0, 1, 1], [1, 1, 0]), axis=-1, exclusive=True),
+        Sample(data=values(3, 2, 2), segment_ids=ids([0, 1], [0, 0], [1, 0]), axis=0, reverse=True),
+        Sample(data=values(2, 1, 2), segment_ids=ids([0], [0]), axis=1),
     ]
     references = partial(numpy_ops.segment_scan, kind), partial(plain_ops.segment_scan, kind)
     batched, keeps_integers = ("data", "segment_ids"), kind != "cumlogsumexp"
@@ -253,6 +256,13 @@ def _graph(width, num_segments=2, **arguments):
 def _edge_ends(*row):
     ends = {"x_ids": ids(0, 2, 1, 1, 3, 0, 2, -1), "y_ids": ids(1, 0, 3, 0, 0, 9, 1, 1)}
     return Sample(x=values(3, *row), y=values(4, *row), **ends)
+
+
+def state_space(rng, batch, length, channels, states):
+    """Arrays for `selective_scan` whose states decay, as a model's do."""
+    x, b, c = (rng.standard_normal((*batch, length, size)) for size in (channels, states, states))
+    delta, a = rng.uniform(0.01, 0.5, x.shape), -rng.uniform(0.1, 2, (channels, states))
+    return {"x": x, "delta": delta, "a": a, "b": b, "c": c}
 
 
 _trees = [[values(4, 2), values(3)], [values(), values(0, 2), values(2, 1, 2)]]
@@ -403,13 +413,40 @@ RECORDS = [
         ("x_ids", "y_ids"),
         ("x", "y"),
     ),
+    _own(
+        "selective_scan",
+        [
+            Sample(
+                **state_space(_rng, (4,), 3, 2, 2),
+                segment_ids=ids([0, 0, 1], [1, 1, 1], [0, 1, 1], [3, 2, 3]),
+                initial=values(4, 2, 2),
+            ),
+            Sample(**state_space(_rng, (), 5, 3, 2), initial=values(2), return_state=True),
+            Sample(**state_space(_rng, (2, 1), 1, 1, 1), return_state=True),
+            Sample(**state_space(_rng, (1,), 0, 2, 2), initial=values(2, 2), return_state=True),
+            Sample(**state_space(_rng, (0,), 2, 2, 2)),
+            Sample(**state_space(_rng, (), 2, 0, 2)),
+            Sample(**state_space(_rng, (), 2, 2, 0)),
+        ],
+        {
+            **state_space(_large_rng, (4,), 37, 11, 3),
+            "segment_ids": np.sort(_large_rng.integers(3, size=(4, 37), dtype=np.int32)),
+            "initial": _large(4, 11, 3),
+        },
+        ("x", "delta", "b", "c", "segment_ids", "initial"),
+        ("x", "delta", "a", "b", "c", "initial"),
+    ),
 ]
 ALIASES = [f"unsorted_segment_{kind}" for kind in _SEGMENT_KINDS]
 BY_NAME = {record.name: record for record in RECORDS}
 DIFFERENTIABLE = [record for record in RECORDS if record.plain]
 WITH_KERNELS = [record for record in RECORDS if record.has_kernel]
-BY_COLUMN = [r for r in RECORDS if not re.search("global|xw_plus_b|^gather(_dot)?$", r.name)]
+BY_COLUMN = [
+    r for r in RECORDS if not re.search("global|xw_plus_b|^gather(_dot)?$|selective", r.name)
+]
 BY_COLUMN = [record for record in BY_COLUMN if record.name not in ALIASES]
+_TAKES_COMPLEX = r"^cumsum|_(sum|mean)$|^gather$|norm2|sqnorm|global|clip|recurrence"
+TAKE_COMPLEX = [r for r in RECORDS if re.search(_TAKES_COMPLEX, r.name)]
 WITH_BP = [record for record in RECORDS if record.gradients]
 
 # At the quick depth, the slower generic tests run on these alone.
@@ -419,6 +456,7 @@ REPRESENTATIVES = (
     *QUICK,
     "segment_cumsum",
     "linear_recurrence",
+    "selective_scan",
     "reduce_prod",
     "reduce_stdev",
     "segment_mean",

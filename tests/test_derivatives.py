@@ -125,6 +125,7 @@ _LINEAR_IN = {
     "linear_recurrence": [["b", "initial"]],
     "gather_segment_reduce": [["data"], ["weights"]],
     "gather_dot": [["x"], ["y"]],
+    "selective_scan": [["x", "initial"], ["b", "initial"], ["c"]],
 }
 
 

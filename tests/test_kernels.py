@@ -11,7 +11,7 @@ import pytest
 import jaxops
 from jaxops._core import cpu_library
 from tests.helpers import assert_close, random_like, run_python, split, value_and_vjp
-from tests.records import BY_NAME, WITH_KERNELS, Sample, each
+from tests.records import BY_NAME, WITH_KERNELS, Sample, each, state_space
 
 # (outer, length, inner), scanned or reduced along the middle axis.
 VIEWS = [
@@ -32,8 +32,11 @@ TABLES = [
     (9000, 19, 5),
     (12_000, 35, 4000),  # too large a table, so the rows are sorted
 ]
+# (batch, length, channels, states): tails of chunks, vectors and strips
+STATE_SPACES = [(3, 16, 64, 16), (2, 211, 139, 5), (9, 33, 3, 1), (1, 1, 72, 40)]
 ONE_OF_EACH_TEMPLATE = ("cumprod", "segment_cumprod", "clip_by_norm", "unsorted_segment_max")
 ONE_OF_EACH_TEMPLATE += ("gather_segment_reduce", "gather_dot", "reduce_stdev", "linear_recurrence")
+ONE_OF_EACH_TEMPLATE += ("selective_scan",)
 
 
 def large_samples(record):
@@ -44,6 +47,14 @@ def large_samples(record):
         normal = rng.standard_normal(shape)
         return np.exp(normal / 300) if "prod" in name else normal
 
+    if name == "selective_scan":
+        for batch, length, channels, states in STATE_SPACES:
+            yield Sample(
+                **state_space(rng, (batch,), length, channels, states),
+                segment_ids=np.sort(rng.integers(4, size=(batch, length), dtype=np.int32)),
+                initial=data(channels, states),
+            )
+        return
     if "segment" not in name and "gather" not in name:
         # The gradient of one element's deviation or direction is zero, and plain JAX's is not.
         views = [v for v in VIEWS if v[1] > 1 or not name.endswith(("stdev", "_norm"))]

@@ -25,7 +25,9 @@ def test_no_branch_loop_or_kernel_and_no_64_bit_type_on_a_tpu(record):
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert not kernel_calls(text)
-        assert not re.search(r"stablehlo\.(case|if|while)", text)
+        assert not re.search(r"stablehlo\.(case|if)", text)
+        # A loop over chunks is what spares it the states of all steps.
+        assert ("stablehlo.while" in text) == (record.name == "selective_scan")
     assert not re.search(r"[<x]f64>|bitcast_convert.*i64>", text)
 
 

@@ -73,7 +73,7 @@ def assert_agree(native, portable, by_kind_alone):
 
 
 @pytest.mark.convention("The paths agree to rounding")
-@each(WITH_KERNELS)
+@each([r for r in WITH_KERNELS if r.name != "selective_scan"])  # its file has its own
 @given(data=st.data())
 def test_the_paths_agree(record, data):
     layout = data.draw(layouts(record))

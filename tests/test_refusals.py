@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.records import RECORDS, WITH_BP, each
+from tests.records import RECORDS, TAKE_COMPLEX, WITH_BP, each
 
 # For each argument, values that no op accepts, and what the refusal must say of them.
 BAD = {
     "axis": [
-        (5, "5 is out of range.*-2 to 1"),
+        (5, "5 is out of range.*(2; use -2 to 1|segment_ids of rank 1; use -1 to 0)"),
         (-3, "-3 is out of range"),
         (1.0, "integer.*1.0"),
         (True, "integer.*True"),
@@ -55,10 +55,13 @@ BAD = {
     "weights": [(np.ones(3), r"\(8,\).*got \(3,\)"), (np.ones((8, 3)), r"\(2,\).*got \(8, 3\)")],
     "y": [(np.ones((4, 1)), r"\((4, 3|3, 2)\).*\(4, 1\)")],
     "w": [(np.ones(3), r"matrix, got shape \(3,\)")],
-    "a": [(np.ones((3, 4, 2)), r"broadcast.*\(4, 2\)")],
-    "initial": [(np.ones(3), r"broadcast.*\(4,\), got \(3,\)")],
+    "a": [(np.ones((3, 4, 2)), r"(broadcast.*\(4, 2\)|2 channels of x).*\(3, 4, 2\)")],
+    "initial": [(np.ones(3), r"broadcast.*\(4,( 2, 2)?\), got \(3,\)")],
+    "delta": [(np.ones(3), r"shape of x, \(4, 3, 2\), got \(3,\)")],
+    "c": [(np.ones((4, 3, 1)), r"\(4, 3, 2\), got \(4, 3, 1\)")],
+    "return_state": [(None, "True or False, got None")],
 }
-NOT_NUMBERS = [
+NOT_NUMBERS = [  # the first is good for the ops that take complex data
     (np.ones(2, np.complex64), "got complex64"),
     (np.array(["a"]), "got <U1"),
     (np.ones(2, jnp.float8_e4m3fn), "got float8"),
@@ -79,14 +82,14 @@ def refusal(op, argument, cause):
     return pytest.raises((TypeError, ValueError), match=f"^{op}: .*{argument}.*({cause})")
 
 
-@pytest.mark.convention("**Refusals** are a `TypeError`", "Complex and 8-bit floats are refused")
+@pytest.mark.convention("**Refusals** are a `TypeError`", "8-bit floats are refused")
 @each(RECORDS, quick=None)
 def test_bad_arguments(record):
     first = next(iter(record.samples[0].arrays))
     for name, function, good in calls(record):
         accepted = record.op.__signature__.parameters
         for argument, cases in [
-            (first, NOT_NUMBERS),
+            (first, NOT_NUMBERS[record in TAKE_COMPLEX :]),
             *(c for c in BAD.items() if c[0] in accepted),
         ]:
             for value, cause in cases:

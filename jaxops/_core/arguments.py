@@ -15,7 +15,15 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from jaxops._core.dtypes import Dtypes, compute_dtype, is_float, promoted_dtype
+from jaxops._core.dtypes import (
+    Dtypes,
+    compute_dtype,
+    is_complex,
+    is_float,
+    is_inexact,
+    promoted_dtype,
+    real_dtype,
+)
 
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 Axis = int | np.integer | Sequence[int] | np.ndarray | Array | None
@@ -33,21 +41,28 @@ def cast(array: Operand, dtype: DTypeLike) -> Operand:
         return array.astype(dtype)
 
 
+def _counted_dtype(array: Operand, real: np.dtype) -> np.dtype:
+    return np.promote_types(compute_dtype(real), np.complex64) if is_complex(array) else real
+
+
 @dataclasses.dataclass(frozen=True)
 class Arguments:
     """Checks the arguments of one op, and names it in each refusal."""
 
     op: str
     refuses_integers: bool = False
+    takes_complex: bool = False  # as its data
 
-    def array(self, name: str, value: Any) -> Operand:
-        """Real numbers, in the dtype that they came in: 64-bit host data is not yet narrowed."""
+    def array(self, name: str, value: Any, may_be_complex: bool = False) -> Operand:
+        """Numbers, in the dtype that they came in: 64-bit host data is not yet narrowed."""
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{self.op}: {name} is a masked array; pass {name}.filled(...)")
         array = value if isinstance(value, Array) else self._converted(name, value)
-        if not (is_float(array) or array.dtype in (bool, *_INTEGERS)):
+        is_taken = is_inexact(array) if may_be_complex else is_float(array)
+        if not (is_taken or array.dtype in (bool, *_INTEGERS)):
+            widest = ", float64, complex64 or complex128" if may_be_complex else " or float64"
             raise TypeError(
-                f"{self.op}: {name} must hold integers or float16, bfloat16, float32 or float64 "
+                f"{self.op}: {name} must hold integers or float16, bfloat16, float32{widest} "
                 f"values, got {array.dtype} ({type(value).__name__})"
             )
         return array
@@ -75,8 +90,8 @@ class Arguments:
                 )
 
     def _checked_array(self, name: str, value: Any) -> Operand:
-        array = self.array(name, value)
-        if self.refuses_integers and not is_float(array):
+        array = self.array(name, value, self.takes_complex)
+        if self.refuses_integers and not is_inexact(array):
             raise TypeError(
                 f"{self.op}: {name} must be floating-point to have a gradient, got {array.dtype}; "
                 f"convert it to a float type"
@@ -86,7 +101,7 @@ class Arguments:
     def floats(self, name: str, value: Any) -> Operand:
         """Data in which integers become the default float."""
         array = self._checked_array(name, value)
-        return cast(array, array.dtype if is_float(array) else float)
+        return cast(array, array.dtype if is_inexact(array) else float)
 
     def numbers(self, name: str, value: Any) -> Operand:
         """Data in which integers stay integers, and booleans become the default integer."""
@@ -96,7 +111,7 @@ class Arguments:
         if (
             isinstance(array, np.ndarray)
             and array.itemsize > narrowed.itemsize
-            and not is_float(array)
+            and not is_inexact(array)
         ):
             wrapped = array[array != narrowed]
             if wrapped.size:
@@ -116,17 +131,20 @@ class Arguments:
             for name, value in values.items()
         ]
         typed = [
-            is_float(array) and hasattr(value, "dtype") and not getattr(value, "weak_type", False)
+            is_inexact(array) and hasattr(value, "dtype") and not getattr(value, "weak_type", False)
             for value, array in zip(values.values(), arrays, strict=True)
         ]
-        deciding = list(itertools.compress(arrays, typed)) or list(filter(is_float, arrays))
+        deciding = list(itertools.compress(arrays, typed)) or list(filter(is_inexact, arrays))
         common = promoted_dtype(*deciding) if deciding else jax.dtypes.canonicalize_dtype(float)
-        held = [
-            cast(array, array.dtype if keeps_type else compute_dtype(common))
+        counted = [
+            array.dtype if keeps_type else _counted_dtype(array, real_dtype(common))
             for array, keeps_type in zip(arrays, typed, strict=True)
         ]
-        counted = (x.dtype if own else common for x, own in zip(held, typed, strict=True))
-        return held, Dtypes(tuple(counted))
+        held = [
+            cast(array, dtype if keeps_type else compute_dtype(dtype))
+            for array, dtype, keeps_type in zip(arrays, counted, typed, strict=True)
+        ]
+        return held, Dtypes(tuple(map(jax.dtypes.canonicalize_dtype, counted)))
 
     def mask(self, name: str, value: Any) -> Operand:
         """Booleans, or integers in which all but zero is true."""
@@ -192,12 +210,12 @@ class Arguments:
             raise TypeError(f"{self.op}: {name} must be True or False, got {value!r}")
         return bool(value)
 
-    def axis(self, axis: Any, ndim: int, expected: str = "an integer") -> int:
+    def axis(self, axis: Any, ndim: int, expected: str = "an integer", of: str = "an array") -> int:
         index = self.integer("axis", axis, expected)
         if not -ndim <= index < ndim:
             valid = f"use {-ndim} to {ndim - 1}" if ndim else "a scalar has no axis"
             raise ValueError(
-                f"{self.op}: axis {index} is out of range for an array of rank {ndim}; {valid}"
+                f"{self.op}: axis {index} is out of range for {of} of rank {ndim}; {valid}"
             )
         return index % ndim
 
@@ -259,3 +277,10 @@ def as_int32_ids(ids: Operand) -> Operand:
         xp: Any = np if isinstance(ids, np.ndarray) else jnp
         return xp.where((ids >= 0) & (ids < _ID_LIMIT), ids.astype(np.int32), np.int32(-1))
     return cast(ids, np.int32)
+
+
+def as_run_ids(ids: Operand, axis: int | None) -> Operand:
+    """Ids that change where these do along `axis`. Cut to 32 bits, two host ids might not."""
+    if not isinstance(ids, np.ndarray):
+        return ids
+    return np.cumsum(ids != np.roll(ids, 1, axis), axis, np.int32).reshape(ids.shape)

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import jax
 from jax import Array
 
-from jaxops._core.dtypes import is_float
+from jaxops._core.dtypes import is_inexact
 from jaxops._core.sharding import Spec
 
 Options = TypeVar("Options")
@@ -81,13 +81,13 @@ class Portable(Backend[Options]):
     # Set where XLA and `jax.checkpoint` should see the rules themselves, as with a matmul.
     transparent = False
 
-    def tangent(self, options: Options, tangents: Sequence[Any], *operands: Any) -> Array | None:
+    def tangent(self, options: Options, tangents: Sequence[Any], *operands: Any) -> Any:
         """The output's tangent, or None to transpose `backward`, if that is linear in form."""
         return None
 
 
 class Kernel(Backend[Options]):
-    """Rules that call compiled code for one platform. They are given floating-point data only."""
+    """Rules that call compiled code for one platform. They are never given integer data."""
 
     def load_failure(self) -> str | None:
         """Load the compiled code, once. Returns why that failed, or None."""
@@ -116,7 +116,7 @@ class Definition(Generic[Options]):
         self, options: Options, operands: Sequence[Any], implementation: str | None
     ) -> dict[str, Kernel[Options]]:
         """The part of the table that this call may use."""
-        if implementation == "xla" or not is_float(jax.tree.leaves(operands)[0]):
+        if implementation == "xla" or not is_inexact(jax.tree.leaves(operands)[0]):
             return {}
         return {
             platform: kernel

@@ -17,7 +17,7 @@ from jaxops._core.backends import (
     Residuals,
     Results,
 )
-from jaxops._core.dtypes import is_float
+from jaxops._core.dtypes import is_inexact
 from jaxops._core.paths import Function, KernelPath, Paths
 from jaxops._core.primitives import (
     apply,
@@ -76,7 +76,7 @@ class Binding:
             contract.output_spec(options, *self.operand_tree.unflatten(self.operand_specs))
         )
         first = self.output_types[0]
-        self.residual_types = contract.residual_types(options, *types) if is_float(first) else {}
+        self.residual_types = contract.residual_types(options, *types) if is_inexact(first) else {}
         self.residual_specs = [
             self.output_specs[0] if type_.shape == first.shape else (None,) * type_.ndim
             for type_ in self.residual_types.values()
@@ -107,7 +107,7 @@ class Binding:
 
     def backward(self, operands: Sequence[Any], residuals: Residuals, grad: Any) -> Gradients:
         leaves = jax.tree.leaves(operands)
-        live = [is_float(leaf) for leaf in leaves]
+        live = [is_inexact(leaf) for leaf in leaves]
         grads = with_result_specs(lambda *xs: xs, self.output_specs)(*jax.tree.leaves(grad))
         fixed = [*leaves[self.n_forgotten :], *self._in_order(residuals)]
         push = self._push(live, [ArrayType(x.shape, x.dtype) for x in grads])
@@ -124,7 +124,7 @@ class Binding:
         self, operands: list[Array], results: list[Array], tangents: list[Array | None]
     ) -> list[Array | None]:
         live = [tangent is not None for tangent in tangents]
-        if not any(live) or not is_float(results[0]):
+        if not any(live) or not is_inexact(results[0]):
             return [None] * len(results)
         residuals = results[len(self.output_types) :]
         fixed = [*operands[self.n_forgotten :], *residuals]
@@ -188,7 +188,7 @@ class Binding:
             operands, _, tangents = self._split(args)
             every = self.operand_tree.unflatten(put([None] * len(live), live, tangents))
             if (moved := self.portable.tangent(self.options, every, *operands)) is not None:
-                return _typed([moved], types)
+                return _typed(jax.tree.leaves(moved), types)
             pull = functools.partial(self._pull(live).portable, *args[: -len(tangents)])
             grads = vary_alike(_zeros(types), args)
             with tracing_for(Target(current_target().platform, is_differentiated=True)):

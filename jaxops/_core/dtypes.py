@@ -11,10 +11,20 @@ from jax.typing import DTypeLike
 
 _HALVES = tuple(map(jnp.dtype, ["bfloat16", "float16"]))
 _FLOATS = (jnp.dtype("float32"), jnp.dtype("float64"), *_HALVES)
+_COMPLEX = tuple(map(jnp.dtype, ["complex64", "complex128"]))
 
 
 def is_float(array: Any) -> bool:
     return array.dtype in _FLOATS
+
+
+def is_complex(array: Any) -> bool:
+    return array.dtype in _COMPLEX
+
+
+def is_inexact(array: Any) -> bool:
+    """Whether `array` can have a gradient."""
+    return is_float(array) or is_complex(array)
 
 
 def is_half(array: Any) -> bool:
@@ -31,6 +41,11 @@ def promoted_dtype(*arrays: Any) -> np.dtype:
     dtypes = (jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays if array is not None)
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*dtypes)
+
+
+def real_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype of the parts of a complex type, or a float type itself."""
+    return jnp.finfo(dtype).dtype
 
 
 def sum_dtype(dtype: DTypeLike) -> np.dtype:

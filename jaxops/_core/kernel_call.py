@@ -42,8 +42,8 @@ def can_count(size: int) -> bool:
 
 
 def kernel_dtype(own: np.dtype, promoted: np.dtype) -> np.dtype:
-    """The dtype of an array of a call. Half types and float32 can be mixed, and float64 cannot."""
-    return promoted if promoted == np.float64 else own
+    """The dtype of an array of a call. Only half types and float32 can be mixed."""
+    return promoted if promoted.itemsize > 4 else own
 
 
 def call_kernel(

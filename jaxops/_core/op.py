@@ -3,16 +3,17 @@
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, NamedTuple, NoReturn, Self, TypeVar, cast
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from jaxops._core.arguments import Arguments, Operand
 from jaxops._core.backends import Definition, Options
 from jaxops._core.binding import Binding
-from jaxops._core.dtypes import compute_dtype
+from jaxops._core.dtypes import compute_dtype, is_complex, is_inexact
+from jaxops._core.pairs import from_pairs, to_pairs
 from jaxops._core.paths import native_refusal
 from jaxops._core.sharding import vary_alike
 
@@ -39,6 +40,7 @@ class Op(jax.custom_vjp, Generic[Options]):
     """
 
     definition: Definition[Options]
+    takes_complex = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -66,20 +68,28 @@ class Op(jax.custom_vjp, Generic[Options]):
             operands, residuals = saved
             return bind(static, operands).backward(operands, residuals, grad)
 
-        def bp(static: tuple[Options, Implementation], grad: Any, *operands: Any) -> Any:
-            grad, *alike = _typed_alike((grad, *operands))
-            output, saved = fwd(static, *alike)
-            Arguments(f"{name}_bp").require_shape("grad", grad, output.shape, "the output")
-            if grad.dtype != output.dtype:  # such as a Python scalar, which a half type would round
-                grad = grad.astype(compute_dtype(output.dtype))
-            return bwd(static, saved, grad)
+        def run(static: tuple[Options, Implementation], *operands: Any) -> Any:
+            if not _has_complex(operands):
+                return fun(static, *operands)
+            return self.on_complex(
+                lambda options, *xs: fun((options, static[1]), *xs), static[0], *operands
+            )
 
-        fun.__name__, bp.__name__ = name, f"{name}_bp"
+        def bp(static: tuple[Options, Implementation], grads: Any, *operands: Any) -> Any:
+            grads, *alike = _typed_alike((grads, *operands))
+            if _has_complex(alike):
+                output, pull = jax.vjp(functools.partial(run, static), *alike)
+                gradients = pull(_checked_grad(f"{name}_bp", grads, output))
+                return [x if x is not None and is_inexact(x) else None for x in gradients]
+            output, saved = fwd(static, *alike)
+            return bwd(static, saved, _checked_grad(f"{name}_bp", grads, output))
+
+        fun.__name__, run.__name__, bp.__name__ = name, name, f"{name}_bp"
         super().__init__(fun, nondiff_argnums=(0,))
         super().defvjp(fwd, bwd)
         # custom_vjp.__call__ refuses forward mode. The primitive inside `fun` carries the same
         # backward rule, so calls go straight to it.
-        self._run, self._run_bp = jax.jit(fun, static_argnums=0), jax.jit(bp, static_argnums=0)
+        self._run, self._run_bp = jax.jit(run, static_argnums=0), jax.jit(bp, static_argnums=0)
 
         del self.__dict__["__wrapped__"]
         self.name = self.__name__ = self.__qualname__ = name
@@ -94,14 +104,27 @@ class Op(jax.custom_vjp, Generic[Options]):
             return self._run((request.options, implementation), *request.operands)
 
     def run_bp(self, request: Request[Options], grad: Any, implementation: Implementation) -> Any:
-        name = f"{self.name}_bp"
-        grad = Arguments(name).floats("grad", grad)
-        self._check_implementation(name, request, implementation)
+        return self.run_bp_on_outputs(request, [grad], implementation)
+
+    def run_bp_on_outputs(
+        self, request: Request[Options], grads: Sequence[Any], implementation: Implementation
+    ) -> Any:
+        check = Arguments(f"{self.name}_bp", takes_complex=self.takes_complex)
+        grads = [check.floats("grad", grad) for grad in grads]
+        self._check_implementation(check.op, request, implementation)
         with jax.disable_jit(False):
-            return self._run_bp((request.options, implementation), grad, *request.operands)
+            return self._run_bp((request.options, implementation), grads, *request.operands)
+
+    def on_complex(self, run: Callable[..., Any], options: Options, *operands: Any) -> Any:
+        """The op on complex data, given `run(options, *operands)` for the data that its rules take.
+
+        By default the first operand goes through as pairs, and so does the output come back.
+        """
+        data, *others = operands
+        return jax.tree.map(from_pairs, run(options, jax.tree.map(to_pairs, data), *others), data)
 
     def arguments(self, bp: bool = False) -> Arguments:
-        return Arguments(f"{self.name}_bp", refuses_integers=True) if bp else Arguments(self.name)
+        return Arguments(f"{self.name}_bp" if bp else self.name, bp, self.takes_complex)
 
     def _check_implementation(
         self, name: str, request: Request[Options], implementation: Implementation
@@ -195,6 +218,23 @@ def _documentation(own: str, call: Callable[..., Any]) -> str:
     arguments = inspect.cleandoc(call.__doc__ or "").removeprefix("Args:\n")
     arguments = textwrap.indent(f"{arguments}\n{_IMPLEMENTATION_DOC}", "    ")
     return f"{text}\n\nArgs:\n{arguments}{heading}{example}"
+
+
+def _has_complex(operands: Any) -> bool:
+    return any(map(is_complex, jax.tree.leaves(operands)))
+
+
+def _checked_grad(name: str, grads: Sequence[Array], output: Any) -> Any:
+    """`grads`, in the structure of `output`."""
+
+    def checked(grad: Array, like: Array) -> Array:
+        Arguments(name).require_shape("grad", grad, like.shape, "the output")
+        if is_complex(grad) and not is_complex(like):
+            raise TypeError(f"{name}: grad must be real, as the output is, got {grad.dtype}")
+        # A half type would round a grad of another type, such as a Python scalar.
+        return grad if grad.dtype == like.dtype else grad.astype(compute_dtype(like.dtype))
+
+    return jax.tree.map(checked, jax.tree.unflatten(jax.tree.structure(output), grads), output)
 
 
 def _typed_alike(operands: Any) -> Any:

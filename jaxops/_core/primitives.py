@@ -16,7 +16,7 @@ from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._core.dtypes import is_float
+from jaxops._core.dtypes import is_inexact
 from jaxops._core.paths import BatchAxes, Paths, choose_path
 from jaxops._core.target import Target, tracing_for
 from jaxops._core.taylor import taylor_series
@@ -25,6 +25,7 @@ from jaxops._core.taylor import taylor_series
 Derivative = Callable[[list[Array], list[Array], list[Array | None]], list[Array | None]]
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_WIDE_TYPES = ("int64", "float64", "complex128")
 
 
 def apply(paths: Paths, derivative: Derivative, *args: Array) -> list[Array]:
@@ -40,7 +41,7 @@ def apply_linear(
 
 def checkable(results: Iterable[Array]) -> list[Array]:
     """`checkify` looks for NaN only after JAX's own arithmetic. XLA removes this difference."""
-    return [x - 0 if is_float(x) else x for x in results]
+    return [x - 0 if is_inexact(x) else x for x in results]
 
 
 def pick(values: Iterable[Any], chosen: Iterable[bool]) -> list[Any]:
@@ -61,7 +62,7 @@ def _lower(
     # The caller's `enable_x64` may have ended, and float32 is accumulated in float64 without it.
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     accumulates = target.is_cpu_or_gpu and any(jnp.issubdtype(a.dtype, jnp.floating) for a in avals)
-    needs_x64 = accumulates or any(aval.dtype.itemsize == 8 for aval in avals)
+    needs_x64 = accumulates or any(aval.dtype.name.endswith(_WIDE_TYPES) for aval in avals)
 
     def traced(*arrays: Array) -> Sequence[Array]:
         with tracing_for(target), jax.enable_x64(needs_x64):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 
-from jaxops._core.dtypes import is_float
+from jaxops._core.dtypes import is_inexact
 
 
 def taylor_series(
@@ -25,11 +25,11 @@ def taylor_series(
     def coefficients(t: Array, order: int) -> list[list[Array]]:
         if order == 0:
             pairs = zip(args, series, strict=True)
-            moved = [on_curve(x, terms, t) if is_float(x) else x for x, terms in pairs]
+            moved = [on_curve(x, terms, t) if is_inexact(x) else x for x, terms in pairs]
             return [primitive.bind(*moved, **params)]
         lower, slopes = jax.jvp(lambda t: coefficients(t, order - 1), [t], [jnp.ones_like(t)])
         highest = zip(lower[-1], slopes[-1], strict=True)
-        return [*lower, [dy / order if is_float(y) else jnp.zeros_like(y) for y, dy in highest]]
+        return [*lower, [dy / order if is_inexact(y) else jnp.zeros_like(y) for y, dy in highest]]
 
     results, *terms = coefficients(jnp.zeros((), jnp.float32), len(series[0]))
     return results, [list(of_result) for of_result in zip(*terms, strict=True)]

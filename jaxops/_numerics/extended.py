@@ -1,4 +1,4 @@
-"""The two number types that portable products run in: plain floats, and extended ones."""
+"""The number types that portable products run in: plain floats, and extended ones."""
 
 from typing import Any, NamedTuple
 
@@ -40,6 +40,31 @@ class Plain(NamedTuple):
 
     def value(self) -> Array:
         return self.number
+
+
+class Erasing(Plain):
+    """A plain number, real or complex, whose zero erases whatever it multiplies."""
+
+    @staticmethod
+    def of(x: Array, erasable: bool = False) -> "Erasing":
+        return Erasing(x)
+
+    @staticmethod
+    def zero() -> "Erasing":
+        return Erasing(0.0)
+
+    @staticmethod
+    def one() -> "Erasing":
+        return Erasing(1.0)
+
+    def times(self, other: Plain) -> "Erasing":
+        return Erasing(jnp.where(self.number == 0, 0, self.number * other.number))
+
+    def times_or_zero(self, other: Plain) -> "Erasing":
+        return Erasing(jnp.where(other.number == 0, 0, self.times(other).number))
+
+    def plus(self, other: Plain) -> "Erasing":
+        return Erasing(self.number + other.number)
 
 
 class Extended(NamedTuple):
@@ -106,10 +131,12 @@ class Extended(NamedTuple):
         return jnp.where(self.exponent < _ZERO_EXPONENT / 2, 0, self.mantissa)
 
 
-Number = Any  # a Plain or an Extended
+Number = Any  # one of the types above
 NumberType = type[Plain] | type[Extended]
 
 
-def number_type() -> NumberType:
+def number_type(is_complex: bool = False) -> NumberType:
     """What to multiply in. An op's second derivatives have only the range of plain floats."""
-    return Plain if current_target().is_differentiated else Extended
+    if current_target().is_differentiated:
+        return Plain
+    return Erasing if is_complex else Extended

@@ -85,6 +85,13 @@ def guarded_dot(add_up: Callable[[Array], Array], x: Array, y: Array | None) -> 
     return jnp.where(jnp.isfinite(total), total, shrunk * opaque(room, x) * opaque(room, x))
 
 
+def summed_to(x: Array, shape: tuple[int, ...]) -> Array:
+    """The transpose of broadcasting from `shape`."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(padded) if size != x.shape[axis]]
+    return (guarded_sum(lambda x: x.sum(axes), x) if axes else x).reshape(shape)
+
+
 def _needs_second_try(x: Array) -> bool:
     """Choosing between two sums is not linear in form, so a differentiated rule takes the first."""
     return is_float(x) and not has_accumulator(x) and not current_target().is_differentiated

@@ -211,7 +211,7 @@ class Segments:
     def _sorted(self) -> tuple[Array, Array, Array]:
         """The order that sorts the rows, their ids in that order, and where those change."""
         ids, order = lax.sort_key_val(self.ids, lax.iota(np.int32, self.ids.shape[0]))
-        return order, ids, run_starts(ids)
+        return order, ids, run_starts(ids, 0)
 
     def product(self, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jnp.integer):

@@ -43,6 +43,7 @@ class Reducer:
     residuals: ClassVar[tuple[str, ...]] = ()
     keeps_integers: ClassVar[bool] = False
     is_linear: ClassVar[bool] = False
+    takes_complex: ClassVar[bool] = False
     # Whether the value is one of the elements, so that an empty segment needs `default_fill`.
     is_extreme: ClassVar[bool] = False
     # A value that changes nothing when it joins a group, if there is one.
@@ -77,7 +78,7 @@ def _finite_limits(dtype: np.dtype) -> Any:
 
 class Sum(Reducer):
     name = "sum"
-    keeps_integers = is_linear = True
+    keeps_integers = is_linear = takes_complex = True
 
     def forward(self, groups: Groups, x: Array, weights: Array | None = None) -> dict[str, Array]:
         return {"value": guarded_dot(groups.sum, x, weights)}
@@ -113,6 +114,7 @@ class Mean(Sum):
 
 class SqrtN(Mean):
     name = "sqrt_n"
+    takes_complex = False
 
     def divisor(self, size: Array) -> Array:
         return jnp.sqrt(size)
@@ -199,6 +201,7 @@ class Norm2(Reducer):
     """`scale` is a power of two near the norm, and `root` the norm divided by that."""
 
     name = "norm2"
+    takes_complex = True
     residuals = ("scale", "root")
     neutral = 0
 
@@ -213,6 +216,7 @@ class Norm2(Reducer):
 
 class SquaredNorm(Reducer):
     name = "sqnorm"
+    takes_complex = True
     neutral = 0
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:

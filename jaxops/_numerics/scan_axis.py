@@ -151,9 +151,9 @@ class ScanAxis:
         return lax.scan(double, values, 1 << jnp.arange(31, dtype=np.int32))[0]
 
 
-def run_starts(ids: Array) -> Array:
+def run_starts(ids: Array, axis: int) -> Array:
     """Where each id differs from the one before. The first starts a run whatever this says."""
-    return ids != jnp.roll(ids, 1)
+    return ids != jnp.roll(ids, 1, axis)
 
 
 def _on_axis(ndim: int, axis: int, value: Any, elsewhere: Any) -> list[Any]:

@@ -32,7 +32,7 @@ target_include_directories(runtime SYSTEM PRIVATE "${JAXLIB}/include")
 # A library for each instruction set, so that the linker cannot mix their inline functions.
 function(add_kernels name)
   add_library(${name} MODULE scan/kernels.cc segment/kernels.cc reduce/kernels.cc graph/kernels.cc
-    reduce/underflow.cc)
+    recurrence/shared_gates.cc state_space/kernels.cc reduce/underflow.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE runtime Threads::Threads)
   set_target_properties(${name} PROPERTIES PREFIX "libjaxops_" SUFFIX ".so")

@@ -1,5 +1,6 @@
 """The public ops of clipping."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -9,8 +10,9 @@ from jax.typing import DTypeLike
 
 from jaxops._core.arguments import Arguments, ArrayLike, Axis, Operand, cast
 from jaxops._core.backends import Contract, Definition
-from jaxops._core.dtypes import compute_dtype, promoted_dtype
+from jaxops._core.dtypes import compute_dtype, promoted_dtype, real_dtype
 from jaxops._core.op import Implementation, Op, Request, public_bp
+from jaxops._core.pairs import to_pairs
 from jaxops._ops.clip.contract import ClipContract, ClipOptions, GlobalNormContract
 from jaxops._ops.clip.cpu import CpuClip
 from jaxops._ops.clip.xla import PortableClip, PortableGlobalClip, PortableGlobalNorm
@@ -19,7 +21,7 @@ Tree = TypeVar("Tree")
 
 
 def _checked_bound(check: Arguments, clip_value: ArrayLike, dtype: DTypeLike) -> Operand:
-    return cast(check.bound("clip_value", clip_value), compute_dtype(dtype))
+    return cast(check.bound("clip_value", clip_value), compute_dtype(real_dtype(dtype)))
 
 
 def _is_float0(leaf: Any) -> bool:
@@ -39,6 +41,7 @@ def _checked_leaves(check: Arguments, tree: Any) -> list[Operand]:
 
 class ClipByNorm(Op[ClipOptions]):
     definition = Definition(ClipContract(), PortableClip(), {"cpu": CpuClip()})
+    takes_complex = True
 
     def __init__(self, name: str, averages: bool, doc: str) -> None:
         super().__init__(name, doc)
@@ -72,6 +75,12 @@ class ClipByNorm(Op[ClipOptions]):
         request = self._request(self.arguments(bp=True), x, clip_value, axis)
         return self.run_bp(request, grad, implementation)[0]
 
+    def on_complex(self, run: Callable[..., Any], options: ClipOptions, *operands: Any) -> Any:
+        x, bound = operands
+        options = options._replace(axes=(*options.axes, x.ndim))
+        # The pairs have twice as many elements to average over.
+        return super().on_complex(run, options, x, bound / 2 if self.averages else bound)
+
     def _request(
         self, check: Arguments, x: ArrayLike, clip_value: ArrayLike, axis: Axis
     ) -> Request[ClipOptions]:
@@ -82,6 +91,10 @@ class ClipByNorm(Op[ClipOptions]):
 
 class GlobalNorm(Op[None]):
     definition = Definition(GlobalNormContract(), PortableGlobalNorm())
+    takes_complex = True
+
+    def on_complex(self, run: Callable[..., Any], options: None, *operands: Any) -> Any:
+        return run(options, jax.tree.map(to_pairs, operands[0]))
 
     def __call__(self, tree: Any, *, implementation: Implementation = None) -> Array:
         """Args:
@@ -93,6 +106,7 @@ class GlobalNorm(Op[None]):
 
 class ClipByGlobalNorm(Op[None]):
     definition = Definition(Contract(), PortableGlobalClip())
+    takes_complex = True
 
     def __call__(
         self, tree: Tree, clip_value: ArrayLike, *, implementation: Implementation = None

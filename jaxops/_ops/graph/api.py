@@ -35,6 +35,7 @@ def _require_rows(check: Arguments, data: Operand) -> None:
 
 class Gather(Op[None]):
     definition = Definition(GatherContract(), PortableGather(), {"cpu": CpuGather()})
+    takes_complex = True
 
     def __call__(
         self, data: ArrayLike, ids: ArrayLike, *, implementation: Implementation = None

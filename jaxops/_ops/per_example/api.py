@@ -11,14 +11,15 @@ from jax import Array
 
 from jaxops._core.arguments import Arguments, ArrayLike, Operand, cast
 from jaxops._core.backends import ArrayType, Definition
-from jaxops._core.dtypes import compute_dtype, is_float, promoted_dtype
+from jaxops._core.dtypes import compute_dtype, is_complex, is_float, promoted_dtype, real_dtype
 from jaxops._core.op import Op, Request, with_bare_signature
+from jaxops._core.pairs import from_pairs, to_pairs
 from jaxops._core.sharding import spec_of, vary_alike
 from jaxops._ops.per_example.contract import ClippedSumContract, ClippedSumOptions
 from jaxops._ops.per_example.factoring import Value, with_factors
 from jaxops._ops.per_example.xla import PortableClippedSum
 
-_check = Arguments("clipped_grad", refuses_integers=True)
+_check = Arguments("clipped_grad", refuses_integers=True, takes_complex=True)
 
 
 class ClippedGrad(NamedTuple):
@@ -57,7 +58,7 @@ def clipped_grad(loss: Callable[..., Array], clip_value: ArrayLike) -> Callable[
         clip_value: A scalar from 0 to inf. It may be traced.
 
     Returns:
-        A function `(params, *batch, where=None)`. `params` is a pytree of floats, and each array in
+        A function `(params, *batch, where=None)`. `params` is a pytree of arrays, and each array in
         `batch` has the examples along axis 0. `where` has a flag for each example, and one that is
         left out adds nothing. The result is the named tuple `(grads, norms, losses)`: the sum in
         the dtypes of `params`, and each example's norm before clipping, and its loss.
@@ -82,7 +83,7 @@ def clipped_grad(loss: Callable[..., Array], clip_value: ArrayLike) -> Callable[
             _check.require_shape("where", flags, (size,), "a flag for each example")
         dtype = compute_dtype(promoted_dtype(np.zeros(0, np.float32), *jax.tree.leaves(params)))
         with jax.disable_jit(False):
-            return run(params, batch, cast(bound, dtype), flags)
+            return run(params, batch, cast(bound, real_dtype(dtype)), flags)
 
     return sum_of_clipped
 
@@ -147,13 +148,14 @@ def _clipped_grad(
     bound: Array,
     where: Array | None,
 ) -> ClippedGrad:
-    leaves, structure = jax.tree.flatten(params)
+    given, structure = jax.tree.flatten(params)
     # Under `shard_map`, the gradient of a replicated parameter would be summed over the devices.
-    leaves = vary_alike(leaves, jax.tree.leaves(batch))
+    leaves = vary_alike(list(map(to_pairs, given)), jax.tree.leaves(batch))
 
     @jax.value_and_grad
     def loss_and_gradients(leaves: list[Array], example: tuple[Any, ...]) -> Array:
-        return _scalar_loss(loss, jax.tree.unflatten(structure, leaves), example)
+        joined = jax.tree.unflatten(structure, map(from_pairs, leaves, given))
+        return _scalar_loss(loss, joined, example)
 
     def of_one(example: tuple[Any, ...]) -> tuple[Array, list[Any]]:
         value, gradients = with_factors(loss_and_gradients, leaves, example)
@@ -165,4 +167,6 @@ def _clipped_grad(
     options = ClippedSumOptions(layout, types, tuple(map(spec_of, leaves)), spec_of(losses))
     where = jnp.ones_like(losses, bool) if where is None else where
     *sums, norms = _clipped_sum(Request(options, (arrays, bound, where)))
+    # JAX's gradient of a complex number is the conjugate of that of its parts.
+    sums = [x.conj() if is_complex(x) else x for x in map(from_pairs, sums, given)]
     return ClippedGrad(jax.tree.unflatten(structure, sums), norms, losses)

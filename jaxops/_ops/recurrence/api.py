@@ -1,5 +1,8 @@
 """The recurrence's public op."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 from jax import Array
 
@@ -14,6 +17,7 @@ from jaxops._ops.recurrence.xla import PortableRecurrence
 
 class LinearRecurrence(Op[RecurrenceOptions]):
     definition = Definition(RecurrenceContract(), PortableRecurrence(), {"cpu": CpuRecurrence()})
+    takes_complex = True
 
     def __call__(
         self,
@@ -52,6 +56,9 @@ class LinearRecurrence(Op[RecurrenceOptions]):
         gradients = jax.tree.leaves(self.run_bp(request, grad, implementation))
         return request.options.dtypes.of_gradients(gradients)
 
+    def on_complex(self, run: Callable[..., Any], options: RecurrenceOptions, *arrays: Any) -> Any:
+        return run(options, *arrays)
+
     def _request(
         self,
         check: Arguments,
@@ -78,6 +85,7 @@ linear_recurrence = LinearRecurrence(
     """`h[t] = a[t] * h[t-1] + b[t]`, for every `t` along `axis`.
 
     A zero gate is a hard reset, whatever the state held. The state is kept in float32 or wider.
+    Any of the arrays may be complex, and the op then has the range of plain floats.
 
     Example:
         >>> jaxops.linear_recurrence([0.5, 0.5, 0.0, 0.5], [jnp.inf, 1.0, 2.0, 1.0])

@@ -1,4 +1,4 @@
-"""The recurrence's calls to the CPU kernels in `csrc/scan`."""
+"""The recurrence's calls to the CPU kernels in `csrc/scan` and `csrc/recurrence`."""
 
 from typing import Any
 
@@ -6,35 +6,52 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.backends import Gradients, Residuals, Results
+from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cpu_library import CpuKernel
-from jaxops._core.kernel_call import kernel_dtype
-from jaxops._numerics.extended import Extended
+from jaxops._core.dtypes import is_complex
+from jaxops._core.kernel_call import call_kernel, kernel_dtype
+from jaxops._core.target import current_target
 from jaxops._numerics.floats import upcast
 from jaxops._ops.recurrence.contract import RecurrenceOptions
-from jaxops._ops.recurrence.operands import Operands, lift
+from jaxops._ops.recurrence.gate_layout import GateLayout
+from jaxops._ops.recurrence.operands import Operands
 from jaxops._ops.scan.cpu import call_scan
 
 
 def _scan(
-    name: str, arrays: Operands, results: dict[str, np.dtype], **per_step: Array
+    suffix: str, arrays: Operands, results: dict[str, np.dtype], a: Array, **per_step: Array
 ) -> list[Array]:
-    stored = {
-        key: jnp.broadcast_to(x, arrays.view.shape).astype(kernel_dtype(x.dtype, arrays.dtype))
-        for key, x in per_step.items()
-    }
+    view, reverse = arrays.view, arrays.scan_axis.reverse
+    a = a.astype(kernel_dtype(a.dtype, arrays.dtype))
+    stored = {key: x.astype(kernel_dtype(x.dtype, arrays.dtype)) for key, x in per_step.items()}
     dtypes = {key: kernel_dtype(dtype, arrays.dtype) for key, dtype in results.items()}
-    flags = {"exclusive": False, "reverse": arrays.scan_axis.reverse}
-    return call_scan(name, arrays.view, stored, dtypes, {"initial": arrays.initial}, **flags)
+    if 0 in view.shape:
+        return [jnp.zeros(view.shape, dtype) for dtype in dtypes.values()]
+    layout = GateLayout.of(a.shape, view.shape, arrays.scan_axis.axis)
+    if is_complex(a) or (layout.is_shared and not current_target().is_partitioned):
+        operands = {key: layout.inputs(x) for key, x in stored.items()}
+        operands |= {"a": layout.gates(a), "initial": arrays.initial}
+        shapes = {key: layout.gate_shape if key == "da" else view.shape for key in dtypes}
+        types = {
+            key: ArrayType(operands["a" if key == "da" else "b"].shape, dtype)
+            for key, dtype in dtypes.items()
+        }
+        options = {"reverse": reverse, **layout.options}
+        computed = call_kernel(f"broadcast_recurrence{suffix}", operands, types, None, **options)
+        return [x.reshape(shapes[key]) for key, x in computed.items()]
+    stored = {"a": jnp.broadcast_to(a, view.shape), **stored}
+    flags = {"exclusive": False, "reverse": reverse}
+    name = f"linear_recurrence{suffix}"
+    return call_scan(name, view, stored, dtypes, {"initial": arrays.initial}, **flags)
 
 
 class CpuRecurrence(CpuKernel[RecurrenceOptions]):
     def partitions(self, options: RecurrenceOptions, a: Array, b: Array, initial: Any) -> bool:
-        return b.ndim > 1
+        return b.ndim > 1 and not is_complex(ArrayType((), options.dtypes.promoted))
 
     def forward(self, options: RecurrenceOptions, a: Array, b: Array, initial: Any) -> Results:
         arrays, results = Operands(options, a, b, initial), {"value": options.dtypes.promoted}
-        return _scan("linear_recurrence", arrays, results, a=a, b=b)[0], {}
+        return _scan("", arrays, results, a=a, b=b)[0], {}
 
     def backward(
         self,
@@ -51,6 +68,6 @@ class CpuRecurrence(CpuKernel[RecurrenceOptions]):
             "da": a.dtype if a.shape == b.shape else arrays.dtype,
             "db": b.dtype if initial is None else arrays.dtype,
         }
-        da, db = _scan("linear_recurrence_bp", arrays, results, a=a, b=b, grad=grad)
-        dinitial = arrays.initial_gradient(Extended, lift(Extended, upcast(db)))
+        da, db = _scan("_bp", arrays, results, a=a, b=b, grad=grad)
+        dinitial = arrays.initial_gradient(arrays.lift(upcast(db)))
         return arrays.gradients(da, db, dinitial)

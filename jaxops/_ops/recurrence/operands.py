@@ -5,16 +5,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients
-from jaxops._core.dtypes import compute_dtype
-from jaxops._numerics.extended import Number, NumberType
-from jaxops._numerics.floats import guarded_sum
+from jaxops._core.dtypes import compute_dtype, is_complex
+from jaxops._numerics.extended import Number, number_type
+from jaxops._numerics.floats import summed_to
 from jaxops._numerics.scan_axis import ScanAxis
 from jaxops._numerics.views import View
 from jaxops._ops.recurrence.contract import RecurrenceOptions
-
-
-def lift(number: NumberType, x: Array) -> Number:
-    return number.of(x, erasable=True)  # a zero gate resets a NaN
 
 
 class Operands:
@@ -27,7 +23,11 @@ class Operands:
         self.view = View(b.shape, (options.axis,))
         self.dtype = compute_dtype(options.dtypes.promoted)
         self.a, self.b, self.initial = self.full(a), self.full(b), self.step(initial)
-        self.a_shape, self.initial_shape = a.shape, None if initial is None else initial.shape
+        self.given = a, b, initial
+        self.number = number_type(is_complex(self.b))
+
+    def lift(self, x: Array) -> Number:
+        return self.number.of(x, erasable=True)  # a zero gate resets a NaN
 
     def full(self, x: Array | None) -> Array:
         return jnp.broadcast_to(0 if x is None else x, self.view.shape).astype(self.dtype)
@@ -35,25 +35,18 @@ class Operands:
     def step(self, x: Array | None) -> Array:
         return jnp.broadcast_to(0 if x is None else x, self.view.other_sizes).astype(self.dtype)
 
-    def initial_gradient(self, number: NumberType, db: Number) -> Array:
+    def initial_gradient(self, db: Number) -> Array:
         def first(x: Array) -> Array:  # a slice, which is empty if there are no steps
             x = lax.rev(x, [axis]) if self.scan_axis.reverse else x
             return lax.slice_in_dim(x, 0, jax.core.min_dim(self.view.length, 1), axis=axis)
 
         axis = self.scan_axis.axis
-        return lift(number, first(self.a)).times(jax.tree.map(first, db)).value().sum(axis)
+        return self.lift(first(self.a)).times(jax.tree.map(first, db)).value().sum(axis)
 
-    def gradients(self, da: Array, db: Array, dinitial: Array) -> Gradients:
-        shape = self.initial_shape
-        return (
-            _summed_to(da, self.a_shape),
-            db,
-            None if shape is None else _summed_to(dinitial, shape),
-        )
-
-
-def _summed_to(x: Array, shape: tuple[int, ...]) -> Array:
-    """The transpose of broadcasting from `shape`."""
-    padded = (1,) * (x.ndim - len(shape)) + shape
-    axes = [axis for axis, size in enumerate(padded) if size != x.shape[axis]]
-    return (guarded_sum(lambda x: x.sum(axes), x) if axes else x).reshape(shape)
+    def gradients(self, *gradients: Array) -> Gradients:
+        """Those of the gates, the inputs and the initial state, as these were given."""
+        pairs = zip(gradients, self.given, strict=True)
+        return [
+            None if x is None else summed_to(dx if is_complex(x) else dx.real, x.shape)
+            for dx, x in pairs
+        ]

@@ -1,6 +1,7 @@
 """The public reductions over axes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from jax import Array
@@ -8,6 +9,7 @@ from jax import Array
 from jaxops._core.arguments import Arguments, ArrayLike, Axis
 from jaxops._core.backends import Definition
 from jaxops._core.op import Implementation, Op, Request, public_bp
+from jaxops._core.pairs import to_pairs
 from jaxops._numerics import reducers
 from jaxops._numerics.reducers import Reducer
 from jaxops._ops.reduce.contract import ReductionContract, ReductionOptions
@@ -20,7 +22,15 @@ class _ReductionOp(Op[ReductionOptions]):
 
     def __init__(self, name: str, reducer: Reducer, doc: str) -> None:
         super().__init__(name, doc)
-        self.reducer = reducer
+        self.reducer, self.takes_complex = reducer, reducer.takes_complex
+
+    def on_complex(self, run: Callable[..., Any], options: ReductionOptions, *arrays: Any) -> Any:
+        x, mask = arrays
+        mask = None if mask is None else mask[..., None]
+        if self.reducer.is_linear:
+            return super().on_complex(run, options, x, mask)
+        norms = run(options._replace(axes=(*options.axes, x.ndim)), to_pairs(x), mask)
+        return norms[..., 0] if options.keepdims else norms
 
     def _request(
         self,

@@ -1,9 +1,8 @@
 """The scans' public ops."""
 
-import numpy as np
 from jax import Array
 
-from jaxops._core.arguments import Arguments, ArrayLike, Axis
+from jaxops._core.arguments import Arguments, ArrayLike, Axis, as_run_ids
 from jaxops._core.backends import Definition
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._ops.scan import monoids
@@ -21,6 +20,10 @@ class _ScanOp(Op[ScanOptions]):
 
 
 class Scan(_ScanOp):
+    def __init__(self, name: str, monoid: monoids.Monoid, doc: str) -> None:
+        super().__init__(name, monoid, doc)
+        self.takes_complex = monoid.is_linear
+
     def __call__(
         self,
         x: ArrayLike,
@@ -69,6 +72,7 @@ class SegmentScan(_ScanOp):
         data: ArrayLike,
         segment_ids: ArrayLike,
         *,
+        axis: int | None = None,
         exclusive: bool = False,
         reverse: bool = False,
         implementation: Implementation = None,
@@ -77,11 +81,13 @@ class SegmentScan(_ScanOp):
         data: Rows along axis 0. The result has its shape.
         segment_ids: An integer for each row. The scan restarts wherever it differs from the row
             before; nothing crosses there, not even inf or NaN. No id is out of range. Ids with
-            several axes cover the leading axes of `data`, in row-major order.
+            several axes cover the leading axes of `data`.
+        axis: The one axis of `segment_ids` to scan along, so that its others are sequences of their
+            own. None scans them all as one, in row-major order.
         exclusive: Leave each row out of its own result, so that each run starts at the identity.
         reverse: Scan each run from its last row to its first.
         """
-        request = self._request(self.arguments(), data, segment_ids, exclusive, reverse)
+        request = self._request(self.arguments(), data, segment_ids, axis, exclusive, reverse)
         return self.run(request, implementation)
 
     def bp(
@@ -90,25 +96,38 @@ class SegmentScan(_ScanOp):
         segment_ids: ArrayLike,
         grad: ArrayLike,
         *,
+        axis: int | None = None,
         exclusive: bool = False,
         reverse: bool = False,
         implementation: Implementation = None,
     ) -> Array:
         """Returns the gradient of `data`."""
-        request = self._request(self.arguments(bp=True), data, segment_ids, exclusive, reverse)
+        request = self._request(
+            self.arguments(bp=True), data, segment_ids, axis, exclusive, reverse
+        )
         return self.run_bp(request, grad, implementation)[0]
 
     def _request(
-        self, check: Arguments, data: ArrayLike, ids: ArrayLike, exclusive: bool, reverse: bool
+        self,
+        check: Arguments,
+        data: ArrayLike,
+        ids: ArrayLike,
+        axis: int | None,
+        exclusive: bool,
+        reverse: bool,
     ) -> Request[ScanOptions]:
         rows = check.data("data", data, self.monoid.keeps_integers)
         labels = check.ids_for(rows, ids)
         if not labels.ndim:
             raise ValueError(f"{check.op}: segment_ids must have an id for each row, got a scalar")
-        if isinstance(labels, np.ndarray):  # cut from 64 bits to 32, two ids might become equal
-            labels = np.cumsum(labels != np.roll(labels, 1), dtype=np.int32).reshape(labels.shape)
+        along = (
+            None
+            if axis is None
+            else check.axis(axis, labels.ndim, "None or an integer", "segment_ids")
+        )
+        axes = tuple(range(labels.ndim)) if along is None else (along,)
         flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
-        return Request(ScanOptions(self.monoid, tuple(range(labels.ndim)), *flags), (rows, labels))
+        return Request(ScanOptions(self.monoid, axes, *flags), (rows, as_run_ids(labels, along)))
 
 
 cumsum = Scan(

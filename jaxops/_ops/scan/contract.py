@@ -18,7 +18,9 @@ class ScanOptions(NamedTuple):
 
 class ScanContract(Contract[ScanOptions]):
     def shard_specs(self, options: ScanOptions, x: Array, ids: Array | None) -> list[Spec] | None:
-        return [spec_of(x), ()] if are_whole(spec_of(x), options.axes) else None
+        spec = spec_of(x)
+        of_ids = () if ids is None else spec[: ids.ndim]
+        return [spec, of_ids] if are_whole(spec, options.axes) else None
 
     def is_linear(self, options: ScanOptions) -> bool:
         return options.monoid.is_linear

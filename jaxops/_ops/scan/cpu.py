@@ -51,11 +51,18 @@ def _scan(
     ids: Array | None,
     **arrays: Array,
 ) -> Array:
-    view, others = View(arrays["x"].shape, options.axes), {}
-    if ids is not None:
-        name, others["boundaries"] = f"segment_{name}", run_starts(ids.ravel())
     flags = {"exclusive": options.exclusive, "reverse": options.reverse}
-    return call_scan(name, view, arrays, dict([result]), others, **flags)[0]
+    if ids is None:
+        view = View(arrays["x"].shape, options.axes)
+        return call_scan(name, view, arrays, dict([result]), {}, **flags)[0]
+    # The sequences go end to end, and each starts a run.
+    axis, last, runs = options.axes[-1], ids.ndim - 1, View(ids.shape, options.axes)
+    sequences = jnp.moveaxis(runs.merge(ids), runs.axis, -1)
+    starts = run_starts(sequences, -1).at[..., :1].set(True)
+    arrays = {key: jnp.moveaxis(x, axis, last) for key, x in arrays.items()}
+    view, others = View(arrays["x"].shape, tuple(range(ids.ndim))), {"boundaries": starts.ravel()}
+    (y,) = call_scan(f"segment_{name}", view, arrays, dict([result]), others, **flags)
+    return jnp.moveaxis(y, last, axis)
 
 
 class CpuScan(CpuKernel[ScanOptions]):

@@ -17,7 +17,10 @@ def _lay_out(options: ScanOptions, x: Array, ids: Array | None) -> tuple[View, S
     """An exclusive scan is the inclusive scan of shifted data, which cannot cancel."""
     view = View(x.shape, options.axes)
     x = view.merge(upcast(x))
-    boundaries = None if ids is None else jnp.expand_dims(run_starts(ids.ravel()), range(1, x.ndim))
+    boundaries = None
+    if ids is not None:
+        starts = run_starts(View(ids.shape, options.axes).merge(ids), view.axis)
+        boundaries = jnp.expand_dims(starts, range(starts.ndim, x.ndim))
     scan_axis = ScanAxis(view.axis, options.reverse, boundaries)
     return view, scan_axis, scan_axis.shift(x, options.monoid.identity) if options.exclusive else x
 

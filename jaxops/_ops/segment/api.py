@@ -29,7 +29,7 @@ class _SegmentOp(Op[Any]):
 
     def __init__(self, name: str, reducer: Reducer, doc: str) -> None:
         super().__init__(name, doc)
-        self.reducer = reducer
+        self.reducer, self.takes_complex = reducer, reducer.takes_complex
 
     def _request(
         self,

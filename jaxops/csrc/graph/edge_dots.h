@@ -16,16 +16,11 @@ class EdgeDots {
   static constexpr int N = M::N;
 
   EdgeDots(const Source& source, int64_t heads, int64_t width, typename M::Output dots)
-      : source_(source), heads_(heads), columns_{width}, dots_(dots) {
-    const int64_t last = columns_.vectors() - 1;
-    is_new_ = X::generate([&](int lane) {
-                const int64_t column = column_of<N>(width, last, lane);
-                for (int earlier = 0; earlier < lane; ++earlier) {
-                  if (column_of<N>(width, last, earlier) == column) return false;
-                }
-                return column >= last * N;
-              }) != 0;
-  }
+      : source_(source),
+        heads_(heads),
+        columns_{width},
+        dots_(dots),
+        is_new_(new_lanes<X>(width) != 0) {}
 
   void run(int64_t begin, int64_t end) const {
     columns_.vectors() == 1 ? run_edges<true>(begin, end) : run_edges<false>(begin, end);
@@ -101,19 +96,6 @@ class EdgeDots {
     }
   }
 
-  // The sum of `vectors[i]` is spread over lanes i, i + kCount and so on.
-  template <int kCount>
-  static X sums_of_lanes(const X* vectors) {
-    if constexpr (kCount == 1) {
-      return *vectors;
-    } else {
-      X low = sums_of_lanes<kCount / 2>(vectors),
-        high = sums_of_lanes<kCount / 2>(vectors + kCount / 2);
-      exchange<kCount / 2>(low, high);
-      return low + high;
-    }
-  }
-
   // The products may overflow, and still cancel.
   __attribute__((noinline)) T with_care(int64_t index) const {
     using Careful = jaxops::Math<T, N, true>;
@@ -133,7 +115,7 @@ class EdgeDots {
   int64_t heads_;
   Columns<N> columns_;
   typename M::Output dots_;
-  typename X::Mask is_new_;  // the lanes of the last vector that hold a column for the first time
+  typename X::Mask is_new_;
 };
 
 // `source_of(example)` gives the source of that example's edges. `width` is that of one head.

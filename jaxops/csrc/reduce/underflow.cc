@@ -23,10 +23,11 @@ struct Growth : Reducer<Math<AnyFloat32, kLanes, false>> {
   }
   void merge(State& growth, const State& other) const { growth = growth + other; }
   Nothing finish(const State& growth, Nothing, Nothing) const {
-    if (any(growth > kHarmlessGrowth * (1 << kMantissaBits<T>))) *is_harmful = true;
+    if (any(growth * repeats > kHarmlessGrowth * (1 << kMantissaBits<T>))) *is_harmful = true;
     return {};
   }
 
+  float repeats;  // how many steps a factor serves
   std::atomic<bool>* is_harmful;
 };
 
@@ -51,6 +52,8 @@ bool underflow_can_show(const Call& call, std::string_view factors, bool zero_er
   growth_call.operands[0].name = "x";
   const View view(growth_call.operands[0]);
   BoundReducer<Growth> growth(growth_call, {kUsual, kSlices}, view.elements(), view.slices());
+  const Buffer& result = call.results.front();
+  growth.reducer.repeats = view.length == 1 && result.rank >= 3 ? result.dim(1) : 1;
   growth.reducer.is_harmful = &is_harmful;
   run_slices(team, growth, view);
 

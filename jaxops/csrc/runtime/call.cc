@@ -42,6 +42,9 @@ int64_t Buffer::leading(int trailing) const {
 
 int64_t Buffer::item_bytes() const {
   if (dtype == Dtype::kOther) refuse(name, "has the wrong dtype");
+  if (dtype == Dtype::kComplex64 || dtype == Dtype::kComplex128) {
+    return dtype == Dtype::kComplex64 ? 8 : 16;
+  }
   return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kBool ? 1 : is_half() ? 2 : 4;
 }
 
@@ -52,6 +55,7 @@ bool Call::has_array_of(Dtype dtype) const {
 }
 
 bool Call::has_operand(std::string_view name) const { return find(operands, name); }
+bool Call::has_result(std::string_view name) const { return find(results, name); }
 const Buffer& Call::operand(std::string_view name) const { return require(operands, name); }
 const Buffer& Call::result(std::string_view name) const { return require(results, name); }
 

@@ -1,6 +1,7 @@
 // What a kernel is given, and how it is registered. Only handler.cc knows XLA.
 #pragma once
 
+#include <complex>
 #include <cstdint>
 #include <initializer_list>
 #include <string_view>
@@ -13,7 +14,17 @@
 
 namespace jaxops {
 
-enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16, kInt32, kBool, kOther };
+enum class Dtype {
+  kFloat32,
+  kFloat64,
+  kBfloat16,
+  kFloat16,
+  kComplex64,
+  kComplex128,
+  kInt32,
+  kBool,
+  kOther
+};
 
 template <class T>
 constexpr Dtype kDtypeOf = std::is_same_v<T, float>     ? Dtype::kFloat32
@@ -21,6 +32,8 @@ constexpr Dtype kDtypeOf = std::is_same_v<T, float>     ? Dtype::kFloat32
                            : std::is_same_v<T, int32_t> ? Dtype::kInt32
                            : std::is_same_v<T, uint8_t> ? Dtype::kBool
                                                         : Dtype::kOther;
+template <class T>
+constexpr Dtype kDtypeOf<std::complex<T>> = sizeof(T) == 4 ? Dtype::kComplex64 : Dtype::kComplex128;
 
 // Ends the call with the error "<subject> <fault>", which XLA passes on to Python.
 [[noreturn]] void refuse(std::string_view subject, std::string_view fault);
@@ -75,6 +88,7 @@ struct Call {
 
   bool has_array_of(Dtype dtype) const;
   bool has_operand(std::string_view name) const;
+  bool has_result(std::string_view name) const;
   const Buffer& operand(std::string_view name) const;
   const Buffer& result(std::string_view name) const;
   // T is bool, int64_t or double.

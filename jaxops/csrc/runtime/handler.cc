@@ -29,6 +29,10 @@ Dtype dtype_of(ffi::DataType type) {
       return Dtype::kBfloat16;
     case ffi::F16:
       return Dtype::kFloat16;
+    case ffi::C64:
+      return Dtype::kComplex64;
+    case ffi::C128:
+      return Dtype::kComplex128;
     case ffi::S32:
       return Dtype::kInt32;
     case ffi::PRED:

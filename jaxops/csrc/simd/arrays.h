@@ -20,6 +20,19 @@ constexpr int64_t column_of(int64_t width, int64_t vector, int lane) {
   return Columns<N>{width}.offset(vector) + lane;
 }
 
+// 1 in the lanes of a row's last vector that hold a column for the first time, and 0 in the others.
+template <class X, int N = X::kWidth * X::kRegisters>
+X new_lanes(int64_t width) {
+  const int64_t last = Columns<N>{width}.vectors() - 1;
+  return X::generate([&](int lane) {
+    const int64_t column = column_of<N>(width, last, lane);
+    for (int earlier = 0; earlier < lane; ++earlier) {
+      if (column_of<N>(width, last, earlier) == column) return false;
+    }
+    return column >= last * N;
+  });
+}
+
 // Points at numbers that are computed with as float32, however they are stored. What it is told at
 // run time costs a predictable branch for each vector, and spares a build of each kernel for each
 // format. T is `float` or `const float`.

@@ -75,6 +75,15 @@ JAXOPS_INLINE Lanes<T, N> flushed_exp(const Lanes<T, N>& x) {
   return exp_from(clamped, clamped * T(1 / kLn2) + kExpRounder<T>);
 }
 
+// exp(x) for any x. It is zero from a little above the smallest normal number.
+template <class T, int N>
+JAXOPS_INLINE Lanes<T, N> overflowing_exp(const Lanes<T, N>& x) {
+  constexpr T kLow = (1 - kExponentBias<T>)*kLn2, kHigh = (2 + kExponentBias<T>)*kLn2;
+  const Lanes<T, N> clamped = min(kHigh, max(kLow, x));
+  const Lanes<T, N> half = exp_from<-1>(clamped, clamped * T(1 / kLn2) + (kExpRounder<T> - 1));
+  return half + half;
+}
+
 // A number from 0 to 1, as `whole + part`. Near 1, the whole is 1 and the part is negative, and
 // keeps the digits that the sum would round away. Elsewhere the whole is 0.
 template <class T, int N>

@@ -364,6 +364,19 @@ JAXOPS_INLINE void exchange(Lanes<T, N>& a, Lanes<T, N>& b) {
   }
 }
 
+// The sum of the lanes of `vectors[i]`, spread over lanes i, i + kCount and so on.
+template <int kCount, class X>
+JAXOPS_INLINE X sums_of_lanes(const X* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    X low = sums_of_lanes<kCount / 2>(vectors);
+    X high = sums_of_lanes<kCount / 2>(vectors + kCount / 2);
+    exchange<kCount / 2>(low, high);
+    return low + high;
+  }
+}
+
 template <class F, size_t... I>
 JAXOPS_INLINE void unroll(F&& f, std::index_sequence<I...>) {
   (f(std::integral_constant<int, I>()), ...);
