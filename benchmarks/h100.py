@@ -5,6 +5,7 @@ that is offloaded to the host does not compile.
 """
 
 import argparse
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from benchmarks.report import table
 _SIDE = 4096
 _ROWS, _WIDTH, _SEGMENTS = 1 << 18, 64, 1 << 14
 _NODES, _EDGES, _FEATURES = 50_000, 900_000, 48
+_SEQUENCES, _STATES = (4, 1024, 256), 16
 
 
 class Case(NamedTuple):
@@ -59,6 +61,9 @@ def _cases_of(op: str) -> Iterator[Case]:
             for row in [(_FEATURES,), (6, _FEATURES // 6)]:
                 arrays = [_array(_NODES, *row)] * 2 + [_array(_EDGES, dtype="int32")] * 2
                 yield Case(op, f"rows of {row}", arrays, {})
+        elif op == "selective_scan":
+            wide, narrow = _array(*_SEQUENCES), _array(*_SEQUENCES[:2], _STATES)
+            yield Case(op, dtype, [wide, wide, _array(_SEQUENCES[2], _STATES), narrow, narrow], {})
         elif op == "gather":
             yield Case(op, dtype, [_array(_SEGMENTS, _WIDTH), _array(_ROWS, dtype="int32")], {})
         elif "segment" in op:
@@ -92,6 +97,8 @@ def _most_bytes(case: Case) -> float:
 
 
 def _excesses(case: Case, ours: Counts, plain: Counts) -> list[str]:
+    if case.op == "selective_scan":  # it loops, so its launches and bytes are not counted in full
+        return ["all the states"] * (ours.largest_array >= math.prod(_SEQUENCES) * _STATES)
     excesses = {
         "a branch": ours.branches > 0,
         "launches": ours.launches > max(plain.launches + 3, 1.25 * plain.launches),

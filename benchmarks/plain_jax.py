@@ -69,19 +69,22 @@ def packed_scan(step: Callable[[Array, Array], Array], data: Array, ids: Array) 
 
 
 def recurrence_by_loop(a: Array, b: Array, axis: int) -> Array:
-    def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        state = inputs[0] * state + inputs[1]
+    def step(state: Array, inputs: tuple[Array | None, Array]) -> tuple[Array, Array]:
+        state = (a[0] if inputs[0] is None else inputs[0]) * state + inputs[1]
         return state, state
 
-    a, b = jnp.moveaxis(a, axis, 0), jnp.moveaxis(b, axis, 0)
-    return jnp.moveaxis(lax.scan(step, jnp.zeros_like(b[0]), (a, b))[1], 0, axis)
+    a, b = (jnp.moveaxis(lax.broadcast_to_rank(x, b.ndim), axis, 0) for x in (a, b))
+    steps = a if len(a) == len(b) else None, b
+    return jnp.moveaxis(lax.scan(step, jnp.zeros_like(b[0]), steps)[1], 0, axis)
 
 
 def recurrence_by_tree(a: Array, b: Array, axis: int) -> Array:
     def compose(x: tuple[Array, Array], y: tuple[Array, Array]) -> tuple[Array, Array]:
         return x[0] * y[0], y[0] * x[1] + y[1]
 
-    return lax.associative_scan(compose, (a, b), axis=axis)[1]
+    a = lax.broadcast_to_rank(a, b.ndim)
+    gates = jnp.broadcast_to(a, (*a.shape[:axis], b.shape[axis], *a.shape[axis + 1 :]))
+    return lax.associative_scan(compose, (gates, b), axis=axis)[1]
 
 
 def gather_segment_reduce(

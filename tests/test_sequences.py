@@ -137,7 +137,7 @@ def test_the_kernel_runs_on_a_sharded_batch_and_sharded_channels():
         compiled = gradient(jaxops.selective_scan).lower(placed).compile()
         results = compiled(placed)
     assert_close(results, gradient(plain_ops.selective_scan)(arrays))
-    assert "jaxops_selective_scan_bp" in kernel_calls(compiled.as_text())
+    assert ("jaxops_selective_scan_bp" in kernel_calls(compiled.as_text())) == ("native" in paths())
     assert "all-gather" not in compiled.as_text()
 
 
@@ -192,4 +192,6 @@ def test_a_sharded_batch_of_packed_rows_needs_no_collective(kind):
     plain = jax.vmap(lambda *xs: plain_ops.segment_scan("cumprod", *xs))
     assert_close(results, run(plain, data, ids))
     assert not re.search("all-(gather|reduce)|collective-permute", compiled.as_text())
-    assert bool(kernel_calls(compiled.as_text())) == (kind is AxisType.Explicit)
+    assert bool(kernel_calls(compiled.as_text())) == (
+        kind is AxisType.Explicit and "native" in paths()
+    )

@@ -24,7 +24,11 @@ struct Reals {
   static Number read(const Input& from) { return M::up(load<N>(from)); }
   static void write(const Number& number, const Output& to) { store(M::down(number), to); }
   static Number of(const X& real) { return M::up(real); }
-  static Number gated(const Number& gate, const Number& h) { return erasing_product(gate, h); }
+  static Number gated(const Number& gate, const Number& h) {
+    // One lane waits for each step in turn, and a mask would lengthen that wait.
+    if constexpr (N == 1 && !M::kCareful) return gate[0] != 0 ? gate * h : 0;
+    return erasing_product(gate, h);
+  }
 };
 
 template <class T, int N>
@@ -74,6 +78,7 @@ struct Complexes {
     return {X::generate([&](int lane) { return real[lane / 2 + lane % 2 * (N / 2)]; }), 0};
   }
   static Number gated(const Number& gate, const Number& h) {
+    if constexpr (N == 1) return any(gate.is_nonzero()) ? gate * h : Number{0, 0};
     return (gate * h).zero_unless(gate.is_nonzero());
   }
 
