@@ -1,6 +1,7 @@
 """How arrays and options reach a kernel: by name, checked, and shared across a batch."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -127,7 +128,11 @@ def test_a_table_that_either_of_two_batches_shares_is_not_copied(axes, reduction
     passed = "x".join(
         str(size if axis == 0 else 1) for size, axis in zip((3, 2), axes, strict=True)
     )
-    assert all(f": (tensor<{passed}x7x9xf32>" in line for line in calls)
+    # The table is the one operand with 7 rows. It may have an axis for its one head.
+    operands = "".join(line.rpartition("->")[0] for line in calls)
+    tables = re.findall(r"tensor<([\dx]*)x7x(?:1x)?9xf32>", operands)
+    assert len(tables) >= 2
+    assert set(tables) <= {passed, f"{passed}x1"}
 
 
 @pytest.mark.parametrize(("examples", "rows"), [(5000, 7), (3, 40_000)])
