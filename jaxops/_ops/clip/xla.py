@@ -49,9 +49,15 @@ class _InFloat64:
         return [to_accumulator(x) * groups.spread(self.ratio) for groups, x in self.parts]
 
     def gradients(self, grads: Sequence[Array]) -> tuple[list[Array], Array]:
+        def finite(x: Array) -> Array:
+            # Only so does a GPU take each half-type leaf's norm and dot product in one launch.
+            if current_target().is_gpu and len(self.parts) > 1:
+                return jnp.where(jnp.isfinite(x), to_accumulator(x), 0)
+            return to_accumulator(jnp.where(jnp.isfinite(x), x, 0))
+
         # Masked by element, not by slice, the dot product need not wait for the norm.
         terms = [
-            (groups, to_accumulator(jnp.where(jnp.isfinite(x), x, 0)), to_accumulator(grad))
+            (groups, finite(x), to_accumulator(grad))
             for (groups, x), grad in zip(self.parts, grads, strict=True)
         ]
         factors = terms

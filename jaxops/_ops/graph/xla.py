@@ -69,9 +69,9 @@ class _Graph:
         if weights is not None:
             weights = computed_once(weights) if options.reducer.is_extreme else weights
             weights = _by_edge(weights.astype(dtype), edge_rank)
-            self.weights = self.targets.keep(
-                jnp.expand_dims(weights, range(weights.ndim, data.ndim))
-            )
+            self.weights = jnp.expand_dims(weights, range(weights.ndim, data.ndim))
+            if current_target().is_differentiated:  # otherwise the scatters drop those edges
+                self.weights = self.targets.keep(self.weights)
 
     def messages(self) -> Array:
         return self.rows if self.weights is None else self.rows * self.weights
