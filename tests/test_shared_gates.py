@@ -29,6 +29,11 @@ LAYOUTS = [
     ((3, 1), (40, 3, 32), 0),
     ((2, 70, 11), (2, 70, 11), 1),
     ((11,), (2, 1, 11), 1),
+    ((), (19, 531), 1),  # a discount, on rows that end within a vector, in both directions
+    ((19, 1), (19, 531), 1),
+    ((), (141, 3), 1),
+    ((3,), (141, 3), 1),
+    ((), (141, 1), 1),
 ]
 
 
@@ -110,6 +115,22 @@ def test_neither_a_shared_gate_nor_its_gradient_is_broadcast_into_memory(gates, 
     assert compiled.memory_analysis().temp_size_in_bytes < b.size * b.dtype.itemsize / 4
 
 
+@pytest.mark.parametrize("gates", [(), (64, 1), (512,)], ids=str)
+def test_a_discount_over_rows_is_not_broadcast_into_memory(gates):
+    a, b = jax.ShapeDtypeStruct(gates, "float32"), jax.ShapeDtypeStruct((64, 512), "float32")
+    bp = jax.jit(lambda a, b, grad: jaxops.linear_recurrence_bp(a, b, grad, 1))
+    assert bp.lower(a, b, b).compile().memory_analysis().temp_size_in_bytes < b.size
+
+
+def test_each_example_of_a_batch_has_rows_and_a_discount_of_its_own():
+    examples = [arrays_of(((), (11, 37), 1), False, seed) for seed in range(3)]
+    a, b, _, grad = (np.stack(x).astype("f") for x in zip(*examples, strict=True))
+    da, db = jax.vmap(lambda *arrays: jaxops.linear_recurrence_bp(*arrays, 1))(a, b, grad)
+    for i in range(3):
+        expected = by_loops(a[i], b[i].astype(float), np.zeros(11), grad[i].astype(float), 1, False)
+        assert_close((da[i], db[i]), (expected[1].reshape(()), expected[2]))
+
+
 @both_paths
 @pytest.mark.parametrize("width", [1, 9])
 def test_a_zero_gate_resets_a_complex_state(width, implementation):
@@ -142,6 +163,12 @@ def test_terms_of_a_shared_gradient_that_overflow_and_cancel(gates, dtype, x64):
     ones = np.ones_like(grad)
     da = jaxops.linear_recurrence_bp(np.zeros(gates, dtype), ones, grad, initial=ones[0])[0]
     assert np.all(np.abs(da) <= large * 1e-6)
+
+
+def test_a_discount_over_rows_brings_back_a_state_that_underflowed():
+    gates, zeros = np.repeat(np.float32([2.0**-2, 2.0**2]), 600), np.zeros((9, 1200), "f")
+    states = jaxops.linear_recurrence(gates, zeros, 1, initial=np.arange(9.0))
+    assert_close(states[:, -1], np.arange(9), 0)
 
 
 def test_a_real_gate_on_complex_inputs_has_a_real_gradient():

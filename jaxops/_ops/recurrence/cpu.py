@@ -28,7 +28,8 @@ def _scan(
     if 0 in view.shape:
         return [jnp.zeros(view.shape, dtype) for dtype in dtypes.values()]
     layout = GateLayout.of(a.shape, view.shape, arrays.scan_axis.axis)
-    if is_complex(a) or (layout.is_shared and not current_target().is_partitioned):
+    stays_shared = layout.is_shared and layout.fills_vectors and not current_target().is_partitioned
+    if is_complex(a) or stays_shared:
         operands = {key: layout.inputs(x) for key, x in stored.items()}
         operands |= {"a": layout.gates(a), "initial": arrays.initial}
         shapes = {key: layout.gate_shape if key == "da" else view.shape for key in dtypes}

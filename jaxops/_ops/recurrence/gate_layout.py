@@ -40,6 +40,12 @@ class GateLayout(NamedTuple):
         return self.gate_sizes != self.sizes
 
     @property
+    def fills_vectors(self) -> bool:
+        """A few sequences of one column do not. Only the scans' kernel can cut those up in time."""
+        outer, _, middle, inner = self.sizes
+        return middle * inner > 1 or outer >= _LANES
+
+    @property
     def options(self) -> dict[str, int]:
         _, _, middle, inner = self.sizes
         shares = {"shares_middle": self.gate_sizes[2] == 1, "shares_inner": self.gate_sizes[3] == 1}
@@ -53,3 +59,4 @@ class GateLayout(NamedTuple):
 
 
 _WIDE_ENOUGH = 32
+_LANES = 8

@@ -11,6 +11,7 @@ namespace jaxops {
 template <class M>
 struct Reals {
   static constexpr int N = M::N;
+  static constexpr bool kTransposes = N > 1;
   using OneLane = Reals<typename M::OneLane>;
   using X = typename M::X;
   using Number = typename M::Number;
@@ -24,6 +25,7 @@ struct Reals {
   static Number read(const Input& from) { return M::up(load<N>(from)); }
   static void write(const Number& number, const Output& to) { store(M::down(number), to); }
   static Number of(const X& real) { return M::up(real); }
+  static X rounded(const Number& number) { return M::down(number); }
   static Number gated(const Number& gate, const Number& h) {
     // One lane waits for each step in turn, and a mask would lengthen that wait.
     if constexpr (N == 1 && !M::kCareful) return gate[0] != 0 ? gate * h : 0;
@@ -55,6 +57,7 @@ struct Complex {
 template <class T, int N_>
 struct Complexes {
   static constexpr int N = N_;
+  static constexpr bool kTransposes = false;
   using OneLane = Complexes<T, 1>;
   using X = Lanes<T, N>;
   using Number = Complex<T, N>;

@@ -29,6 +29,17 @@ struct GateLayout {
         reverse(call.option<bool>("reverse")),
         strips{inner, checked_product({outer, middle}) >= 4 ? 128 : 64} {}
 
+  // Sequences of one column would leave all lanes but one idle. So the outer axis becomes the
+  // inner one, with a sequence from one of its columns to the next.
+  void turn_rows_into_columns() {
+    if (middle != 1 || inner != 1 || outer < kLanes) return;
+    if (gate_outer != 1 && gate_length != 1) return;  // the gates' columns must be neighbours
+    std::swap(outer, inner);
+    std::swap(gate_outer, gate_inner);
+    column_stride = length;
+    strips = {inner, std::clamp<int64_t>(256 / length, 1, 16) * 8};
+  }
+
   int64_t sequences() const { return checked_product({examples, outer, middle, inner}); }
   int64_t elements() const { return checked_product({sequences(), length}); }
   int64_t gate_rows() const {
@@ -39,7 +50,7 @@ struct GateLayout {
   bool shares_steps() const { return gate_length != length; }
   bool shares_columns() const { return gate_inner != inner; }
   // From one step to the next.
-  int64_t stride() const { return (reverse ? -middle : middle) * inner; }
+  int64_t stride() const { return (reverse ? -1 : 1) * (column_stride > 1 ? 1 : middle * inner); }
   int64_t gate_row_stride() const {
     return shares_steps() ? 0 : reverse ? -gate_middle : gate_middle;
   }
@@ -59,7 +70,8 @@ struct GateLayout {
     const int64_t o = index(outer, gate_outer), example = family, t = reverse ? length - 1 : 0;
     const int64_t row = example * outer + o, gate_row = example * gate_outer + o % gate_outer;
     return {strips.first(s), strips.size(s),
-            ((row * length + t) * middle + m) * inner + strips.first(s),
+            (row * length * middle + m) * inner + t * std::abs(stride()) +
+                strips.first(s) * column_stride,
             (row * middle + m) * inner + strips.first(s),
             (gate_row * gate_length + t % gate_length) * gate_middle + m % gate_middle};
   }
@@ -67,6 +79,7 @@ struct GateLayout {
 
   int64_t examples, outer, length, middle, inner;
   int64_t gate_outer, gate_length, gate_middle, gate_inner;
+  int64_t column_stride = 1;
   bool reverse;
   Strips strips;
 

@@ -2,6 +2,7 @@
 #include "recurrence/gate_gradient.h"
 #include "rules/monoids.h"
 #include "runtime/dispatch.h"
+#include "simd/transposes.h"
 
 namespace jaxops {
 namespace {
@@ -66,16 +67,21 @@ class StripScan {
     return states;
   }
 
-  // Calls `visit(state, gate, offset, slot)` on each vector of each step, where `slot` is its place
-  // in a tile. A few steps at a time keep a state in its registers, and still read along the rows.
-  template <bool kBackward, class Visit>
-  void sweep(const Strip& strip, int64_t begin, int64_t steps, Number* states, Visit visit) const {
+  // Calls `visit(state, gate, input, slot)` on each vector of each step, where `slot` is its place
+  // in a tile, and may write what that returns. A few steps at a time keep a state in its
+  // registers, and still read along the rows.
+  template <bool kBackward, bool kWrites, class Visit>
+  void sweep(const Strip& strip, int64_t begin, int64_t steps, Number* states, const Input inputs,
+             int64_t ahead, Visit visit) const {
     const Columns<N> columns{strip.width};
-    const int64_t vectors = columns.vectors(), at_once = vectors == 1 ? steps : 4;
+    const int64_t vectors = columns.vectors(), apart = layout_.column_stride;
+    const int64_t at_once = vectors == 1 || apart > 1 ? steps : 4;
     const int64_t stride = layout_.stride(), start = strip.start + begin * stride;
     const int64_t gate_stride = layout_.gate_row_stride() * layout_.gate_inner;
     const bool shares_columns = layout_.shares_columns();
     const Input gates = a_ + (strip.gate_row * layout_.gate_inner + begin * gate_stride);
+    const Output outputs = result_;
+    const auto step = [&](int64_t i) { return kBackward ? steps - 1 - i : i; };
     for (int64_t done = 0; done < steps; done += at_once) {
       for (int64_t v = 0; v < vectors; ++v) {
         const int64_t offset = columns.offset(v), column = strip.first_column + offset;
@@ -85,10 +91,25 @@ class StripScan {
           return broadcast_lane<Number>(gate, 0);
         };
         Number state = states[v], gate = gate_at(0);
-        for (int64_t i = done; i < std::min(steps, done + at_once); ++i) {
-          const int64_t t = kBackward ? steps - 1 - i : i;
+        const auto take = [&](int64_t t, const Number& input) {
           if (gate_stride) gate = gate_at(t);
-          visit(state, gate, start + t * stride + offset, t * vectors + v);
+          return visit(state, gate, input, t * vectors + v);
+        };
+        if constexpr (Field::kTransposes) {
+          if (apart > 1) {
+            const int64_t first = start + offset * apart + step(0) * stride;
+            map_transposed<kWrites>(inputs + first, outputs + first, apart,
+                                    kBackward ? -stride : stride, steps,
+                                    [&](int64_t i, const auto& x) {
+                                      return Field::rounded(take(step(i), Field::of(x)));
+                                    });
+          }
+        }
+        for (int64_t i = done; apart == 1 && i < std::min(steps, done + at_once); ++i) {
+          const int64_t at = start + step(i) * stride + offset;
+          if (N > 1) prefetch_near(inputs + at, ahead);
+          const Number output = take(step(i), Field::read(inputs + at));
+          if (kWrites) Field::write(output, outputs + at);
         }
         states[v] = state;
       }
@@ -105,28 +126,24 @@ class StripScan {
     const int64_t ahead = kKeeps == Keeps::kEarlierStates
                               ? -steps * layout_.stride() * item_bytes(b_)
                               : steps_ahead_in_bytes(b_);
-    sweep<false>(strip, begin, steps, states,
-                 [=, b = b_, result = result_, tile = tile_.data()](Number& h, const Number& gate,
-                                                                    int64_t at, int64_t slot) {
-                   if (N > 1) prefetch_near(b + at, ahead);
-                   if (kKeeps == Keeps::kEarlierStates) tile[slot] = h;
-                   h = Field::gated(gate, h) + Field::read(b + at);
-                   if (kKeeps == Keeps::kOutputs) Field::write(h, result + at);
-                 });
+    sweep<false, kKeeps == Keeps::kOutputs>(
+        strip, begin, steps, states, b_, ahead,
+        [tile = tile_.data()](Number& h, const Number& gate, const Number& b, int64_t slot) {
+          if (kKeeps == Keeps::kEarlierStates) tile[slot] = h;
+          return h = Field::gated(gate, h) + b;
+        });
   }
 
   // Turns the tile's states into the terms of the gates' gradients.
   JAXOPS_LOOP void retreat(const Strip strip, int64_t begin, int64_t steps, Number* carries) const {
-    const int64_t ahead = -steps_ahead_in_bytes(grad_);
-    sweep<true>(strip, begin, steps, carries,
-                [=, grad = grad_, db = result_, tile = tile_.data()](
-                    Number& carry, const Number& gate, int64_t at, int64_t slot) {
-                  if (N > 1) prefetch_near(grad + at, ahead);
-                  const Number adjoint = carry + Field::read(grad + at);
-                  Field::write(adjoint, db + at);
-                  tile[slot] = product_or_zero(adjoint, tile[slot]);
-                  carry = Field::gated(gate, adjoint);
-                });
+    sweep<true, true>(
+        strip, begin, steps, carries, grad_, -steps_ahead_in_bytes(grad_),
+        [tile = tile_.data()](Number& carry, const Number& gate, const Number& grad, int64_t slot) {
+          const Number adjoint = carry + grad;
+          tile[slot] = product_or_zero(adjoint, tile[slot]);
+          carry = Field::gated(gate, adjoint);
+          return adjoint;
+        });
   }
 
   const GateLayout layout_;
@@ -169,10 +186,11 @@ void scan_complex(const Call& call, const GateLayout& layout, bool is_backward) 
 }
 
 void recurrence(const Call& call, bool is_backward) {
-  const GateLayout layout(call);
+  GateLayout layout(call);
   if (layout.elements() == 0) refuse("b", "is empty");
   if (call.has_array_of(Dtype::kComplex64)) return scan_complex<float>(call, layout, is_backward);
   if (call.has_array_of(Dtype::kComplex128)) return scan_complex<double>(call, layout, is_backward);
+  layout.turn_rows_into_columns();
   dispatch_on_width<Recurrence, true>(call, layout.inner, [&](auto math, Team& team) {
     scan<Reals<decltype(math)>>(call, layout, team, is_backward);
   });

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "runtime/team.h"
-#include "simd/arrays.h"
+#include "simd/transposes.h"
 
 namespace jaxops {
 
@@ -30,14 +30,6 @@ struct Panel {
     return moved;
   }
 };
-
-template <class T, int kStride = 1>
-JAXOPS_INLINE void transpose(Lanes<T, kLanes>* rows) {
-  unroll<kLanes>([&](auto i) {
-    if constexpr (!(i & kStride)) exchange<kStride>(rows[i], rows[i + kStride]);
-  });
-  if constexpr (2 * kStride < kLanes) transpose<T, 2 * kStride>(rows);
-}
 
 // Neighbouring columns are scanned where they lie. Other sequences are packed into a tile that
 // stays in cache, some steps at a time, and their results are unpacked from it.
