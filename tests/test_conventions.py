@@ -81,6 +81,10 @@ def test_what_the_default_leaves_to_xla():
     assert calls(lambda x: jaxops.reduce_prod(x, 1))
     assert not calls(lambda x: jaxops.reduce_prod(x, 1), (4, 1), "float32")
     assert not calls(lambda x: jaxops.cumsum(x, 1), (4, 1), "float32")
+    assert not calls(lambda x: jaxops.clip_by_norm(x, 1.0, 1), (4, 1), "float32")
+    assert not calls(lambda x: jaxops.linear_recurrence(x, x, 1), (4, 1), "float32")
+    with jax.enable_x64():
+        assert calls(lambda x: jaxops.linear_recurrence(x, x, 1), (4, 1), "float64")
 
     def scan(x):
         return jaxops.cumprod(x, implementation="native")

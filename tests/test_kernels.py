@@ -15,7 +15,8 @@ from tests.records import BY_NAME, WITH_KERNELS, Sample, each, state_space
 
 # (outer, length, inner), scanned or reduced along the middle axis.
 VIEWS = [
-    (37, 5, 1),  # rows shorter than a vector
+    (301, 5, 1),  # rows shorter than a vector, in several blocks
+    (45, 2, 3),
     (21, 1, 3),
     (11, 4203, 1),  # several bundles of several tiles, with tails
     (1, 77, 1),

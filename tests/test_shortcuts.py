@@ -11,7 +11,7 @@ from tests.helpers import assert_close, kernel_calls, random_like, split, value_
 from tests.records import ALIASES, BY_NAME, WITH_KERNELS, Sample, each
 
 inf, nan = np.inf, np.nan
-SPARSE = ["segment_mean", "segment_max", "segment_softmax", "gather_segment_reduce"]
+SPARSE = ["segment_sum", "segment_mean", "segment_max", "segment_softmax", "gather_segment_reduce"]
 
 
 def assert_like_plain_jax(record, sample):
@@ -166,3 +166,52 @@ def test_narrow_rows_with_padding(record, width, x64):
     exact = sample.astype(np.float64)
     grad = random_like(ours[0]).astype(float)
     assert_close(ours, value_and_vjp(record.plain, exact, grad)(*split(exact)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("length", range(1, 9))
+def test_scans_of_short_rows_write_only_their_own(length, dtype):
+    """Rows move as vectors that overhang them, in blocks, and in tasks that run at once."""
+    x = np.random.default_rng(0).integers(1, 3, (70_001 // length, length)).astype(float)
+    for exclusive, reverse in [(False, False), (False, True), (True, False), (True, True)]:
+        options = {"exclusive": exclusive, "reverse": reverse}
+        expected = BY_NAME["cumprod"].reference(x, 1, **options)
+        result = jaxops.cumprod(jnp.asarray(x, dtype), 1, **options, implementation="native")
+        np.testing.assert_array_equal(np.asarray(result, float), expected)
+
+
+SPECIAL = [0.0, -3.0, 0.5, 2.0**100, -(2.0**-100), inf, -inf, nan]
+
+
+@pytest.mark.parametrize("path", ["native", "xla"])
+def test_one_step_of_the_recurrence_on_special_values(path):
+    a, b, h, grad = (x.ravel() for x in np.meshgrid(*[SPECIAL] * 4))
+
+    def step(a, b, h):
+        return jaxops.linear_recurrence(a[None], b[None], 0, initial=h, implementation=path)[0]
+
+    def gated(x):  # a zero gate erases anything, and a zero anything but a gate of NaN
+        return np.where((a == 0) | ((x == 0) & ~np.isnan(a)), 0, a * x)
+
+    result, pull = jax.vjp(step, *np.float32([a, b, h]))
+    with np.errstate(all="ignore"):
+        da = np.where((grad == 0) | (h == 0), 0, grad * h)
+        expected = np.float32([gated(h) + b, da, grad, gated(grad)])
+    np.testing.assert_allclose([result, *pull(np.float32(grad))], expected, 1e-6)
+
+
+@pytest.mark.parametrize("bound", [0.0, 0.5, 2.0, inf])
+@pytest.mark.parametrize("path", ["native", "xla"])
+def test_clipping_slices_of_one_element(path, bound):
+    x = np.float32(SPECIAL)[:, None]
+    fault = np.where(np.isfinite(x) | (bound == inf), 1, nan)
+
+    def clip(x, bound):
+        return jaxops.clip_by_norm(x, bound, 1, implementation=path)
+
+    result, pull = jax.vjp(lambda x: clip(x, bound), x)
+    np.testing.assert_allclose(result, np.clip(x, -bound, bound) * fault, 1e-6)
+    np.testing.assert_allclose(pull(np.ones_like(x))[0][:5], np.abs(x[:5]) <= bound, atol=1e-12)
+    assert np.isnan(pull(np.ones_like(x))[0][5:]).all() == (bound != inf)
+    dbound = jax.grad(lambda bound: clip(x[:5], bound).sum())(bound)
+    np.testing.assert_allclose(dbound, np.sign(x[:5])[np.abs(x[:5]) > bound].sum(), atol=1e-6)

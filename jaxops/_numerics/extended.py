@@ -67,6 +67,32 @@ class Erasing(Plain):
         return Erasing(self.number + other.number)
 
 
+class Widened(Plain):
+    """A float32 in float64, which has room for one product. Its zeros erase as `Extended`'s do."""
+
+    @staticmethod
+    def of(x: Array, erasable: bool = False) -> "Widened":
+        return Widened(to_accumulator(x))
+
+    @staticmethod
+    def zero() -> "Widened":
+        return Widened(0.0)
+
+    @staticmethod
+    def one() -> "Widened":
+        return Widened(1.0)
+
+    def times(self, earlier: Plain) -> "Widened":
+        is_erased = (self.number == 0) | ((earlier.number == 0) & ~jnp.isnan(self.number))
+        return Widened(jnp.where(is_erased, 0, self.number * earlier.number))
+
+    def times_or_zero(self, other: Plain) -> "Widened":
+        return Widened(jnp.where(other.number == 0, 0, self.times(other).number))
+
+    def plus(self, other: Plain) -> "Widened":
+        return Widened(self.number + other.number)
+
+
 class Extended(NamedTuple):
     """`mantissa * 2**exponent`, which neither overflows nor underflows. It has no derivative.
 
@@ -135,8 +161,8 @@ Number = Any  # one of the types above
 NumberType = type[Plain] | type[Extended]
 
 
-def number_type(is_complex: bool = False) -> NumberType:
+def number_type(is_complex: bool = False, fits_float64: bool = False) -> NumberType:
     """What to multiply in. An op's second derivatives have only the range of plain floats."""
     if current_target().is_differentiated:
         return Plain
-    return Erasing if is_complex else Extended
+    return Erasing if is_complex else Widened if fits_float64 else Extended

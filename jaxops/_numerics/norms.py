@@ -16,19 +16,30 @@ from jaxops._numerics.floats import (
     sqrt_with_flat_zero,
     to_accumulator,
 )
-from jaxops._numerics.groups import Groups
+from jaxops._numerics.groups import Groups, Slices
 
 # Arrays that are grouped alike, so that one norm spans a group of each.
 Parts = Sequence[tuple[Groups, Array]]
 
 
+def is_one_element(parts: Parts) -> bool:
+    """Whether each norm is a magnitude, which needs no square and no root."""
+    groups = parts[0][0]
+    return len(parts) == 1 and isinstance(groups, Slices) and groups.view.length == 1
+
+
 def scaled_norm(parts: Parts) -> tuple[Array, Array]:
     """A power of two near each norm, and the norm divided by it."""
     dtype = parts[0][1].dtype
-    if has_accumulator(parts[0][1]):
-        norm = _norm([(groups, to_accumulator(x)) for groups, x in parts])
+
+    def split(norm: Array) -> tuple[Array, Array]:
         scale = scale_of(norm, dtype)
         return scale.astype(dtype), (norm / scale).astype(dtype)
+
+    if is_one_element(parts):
+        return split(sum_over([(groups, jnp.abs(x)) for groups, x in parts]))
+    if has_accumulator(parts[0][1]):
+        return split(_norm([(groups, to_accumulator(x)) for groups, x in parts]))
 
     peak = functools.reduce(jnp.maximum, (groups.max(jnp.abs(x)) for groups, x in parts))
     exponent, limit = exponent_of(peak), largest_exponent(dtype)

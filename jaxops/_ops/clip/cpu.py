@@ -26,6 +26,9 @@ def _call(
 
 
 class CpuClip(CpuKernel[ClipOptions]):
+    def is_faster(self, options: ClipOptions, x: Array, bound: Array) -> bool:
+        return View(x.shape, options.axes).length != 1
+
     def forward(self, options: ClipOptions, x: Array, bound: Array) -> Results:
         view = View(x.shape, options.axes)
         types = {"value": ArrayType(view.kernel_shape, x.dtype)}

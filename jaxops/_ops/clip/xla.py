@@ -21,7 +21,7 @@ from jaxops._numerics.floats import (
     upcast,
 )
 from jaxops._numerics.groups import Slices
-from jaxops._numerics.norms import Parts, directions, scaled_norm, sum_over
+from jaxops._numerics.norms import Parts, directions, is_one_element, scaled_norm, sum_over
 from jaxops._ops.clip.contract import ClipOptions
 
 
@@ -120,10 +120,33 @@ class _Scaled:
         return guarded_sum(pull, grads)
 
 
+class _Clamped:
+    """For slices of one element, each of which is its own norm."""
+
+    def __init__(self, parts: Parts, bound: Array) -> None:
+        ((_, self.x),), self.bound = parts, bound
+        is_faulty, self.is_clipped = _classify(jnp.abs(self.x), jnp.abs(self.x), bound)
+        self.fault = jnp.where(is_faulty, jnp.nan, jnp.ones_like(self.x))
+
+    def outputs(self) -> list[Array]:
+        return [jnp.where(self.is_clipped, jnp.sign(self.x) * self.bound, self.x) * self.fault]
+
+    def gradients(self, grads: Sequence[Array]) -> tuple[list[Array], Array]:
+        (grad,) = grads
+        along = jnp.where(self.is_clipped, grad * jnp.where(self.x < 0, -1, 1), 0)
+        dbound = guarded_sum(jnp.sum, along * self.fault)
+        return [grad * jnp.where(self.is_clipped, 0, self.fault)], dbound
+
+
+_Factors = _InFloat64 | _Scaled | _Clamped
+
+
 def _clip_factors(
     parts: Parts, bound: Array, divisor: Array | float = 1, is_backward: bool = False
-) -> _InFloat64 | _Scaled:
+) -> _Factors:
     """What holds the norms of `parts`, over `divisor`, within `bound`."""
+    if is_one_element(parts):  # whose divisor is 1
+        return _Clamped(parts, bound)
     # A CPU is slower in float64, and only the gradient needs it: that cancels where one element
     # dominates its slice.
     in_float64 = has_accumulator(bound) and (is_backward or current_target().is_gpu)
@@ -132,7 +155,7 @@ def _clip_factors(
 
 def _slice_factors(
     options: ClipOptions, x: Array, bound: Array, is_backward: bool = False
-) -> _InFloat64 | _Scaled:
+) -> _Factors:
     slices = Slices(x.shape, options.axes)
     divisor = jnp.maximum(slices.size(bound.dtype), 1) if options.averages else 1
     return _clip_factors([(slices, upcast(x))], bound, divisor, is_backward)

@@ -43,10 +43,15 @@ def _scan(
     stored = {"a": jnp.broadcast_to(a, view.shape), **stored}
     flags = {"exclusive": False, "reverse": reverse}
     name = f"linear_recurrence{suffix}"
-    return call_scan(name, view, stored, dtypes, {"initial": arrays.initial}, **flags)
+    others = {} if arrays.given[-1] is None else {"initial": arrays.initial}
+    return call_scan(name, view, stored, dtypes, others, **flags)
 
 
 class CpuRecurrence(CpuKernel[RecurrenceOptions]):
+    def is_faster(self, options: RecurrenceOptions, a: Array, b: Array, initial: Any) -> bool:
+        # One step, as in decoding, fuses with its neighbours. float64 would need extended numbers.
+        return b.shape[options.axis] != 1 or options.dtypes.promoted == np.float64
+
     def partitions(self, options: RecurrenceOptions, a: Array, b: Array, initial: Any) -> bool:
         return b.ndim > 1 and not is_complex(ArrayType((), options.dtypes.promoted))
 

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxops._core.backends import Gradients
 from jaxops._core.dtypes import compute_dtype, is_complex
 from jaxops._numerics.extended import Number, number_type
-from jaxops._numerics.floats import summed_to
+from jaxops._numerics.floats import has_accumulator, summed_to
 from jaxops._numerics.scan_axis import ScanAxis
 from jaxops._numerics.views import View
 from jaxops._ops.recurrence.contract import RecurrenceOptions
@@ -24,7 +24,8 @@ class Operands:
         self.dtype = compute_dtype(options.dtypes.promoted)
         self.a, self.b, self.initial = self.full(a), self.full(b), self.step(initial)
         self.given = a, b, initial
-        self.number = number_type(is_complex(self.b))
+        is_one_step = self.view.length == 1 and has_accumulator(self.b)
+        self.number = number_type(is_complex(self.b), is_one_step)
 
     def lift(self, x: Array) -> Number:
         return self.number.of(x, erasable=True)  # a zero gate resets a NaN

@@ -6,7 +6,7 @@
 
 #include "rules/bound_reducer.h"
 #include "runtime/dispatch.h"
-#include "runtime/view.h"
+#include "runtime/short_slices.h"
 
 namespace jaxops {
 
@@ -24,8 +24,9 @@ class ColumnLayout {
   using State = typename R::State;
   using Coefficients = typename R::Coefficients;
 
-  ColumnLayout(const BoundReducer<R>& bound, const View& view)
-      : bound_(bound), view_(view), strips_{view.inner, 1024} {}
+  // Only the first `width` columns are run.
+  ColumnLayout(const BoundReducer<R>& bound, const View& view, int64_t width)
+      : bound_(bound), view_(view), strips_{width, 1024} {}
 
   int64_t blocks() const { return view_.outer * strips_.count(); }
   int64_t slices_per_block() const { return strips_.widest(); }
@@ -294,10 +295,41 @@ void run_layout(Team& team, const R& reducer, const Layout& layout, int64_t leng
   }
 }
 
+// Turns a block of slices into columns, and runs those.
+template <class R>
+void run_short_slices(const BoundReducer<R>& bound, const View& view, int64_t first, int64_t last) {
+  using Block = ShortSlices<typename R::T>;
+  std::array<Block, kElementArrays<R>> inputs;
+  Block output;
+  BoundReducer<R> staged = bound;
+  for (size_t i = 0; i < inputs.size(); ++i) staged.elements[i] = inputs[i].at(0, 0);
+  staged.output = output.at(0, 0);
+  typename R::State states[Block::kMost / kLanes];
+  typename R::Coefficients coefficients[Block::kMost / kLanes];
+  for (; first < last; first += Block::kMost) {
+    const SliceRange range{view, first, std::min(last, first + Block::kMost), view.length};
+    const ColumnLayout<R> columns(staged, {1, view.length, Block::kMost}, range.vectors() * kLanes);
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i].read(bound.elements[i], range);
+    if constexpr (kFolds<R>) columns.fold(0, 0, view.length, states);
+    for (int64_t v = 0, at = first; at < range.last; ++v, at += kLanes) {
+      coefficients[v] =
+          finish_slices(bound, states[v], at, std::min<int64_t>(kLanes, range.last - at));
+    }
+    if constexpr (kMaps<R>) {
+      columns.map(0, 0, view.length, coefficients);
+      output.write(bound.output, range);
+    }
+  }
+}
+
 template <class R>
 void run_slices(Team& team, const BoundReducer<R>& bound, const View& view) {
   if (view.inner >= kLanes) {
-    run_layout(team, bound.reducer, ColumnLayout<R>(bound, view), view.length);
+    run_layout(team, bound.reducer, ColumnLayout<R>(bound, view, view.inner), view.length);
+  } else if (0 < view.length && view.length < kShortLength) {
+    team.run_independent(view.slices(), view.length + 4, [&](int64_t first, int64_t last) {
+      run_short_slices(bound, view, first, last);
+    });
   } else {
     run_layout(team, bound.reducer, RowLayout<R>(bound, view), view.length);
   }

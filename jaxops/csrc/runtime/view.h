@@ -6,8 +6,8 @@
 namespace jaxops {
 
 struct View {
-  explicit View(const Buffer& array)
-      : outer(array.leading(2)), length(array.dim(1)), inner(array.dim(0)) {}
+  View(int64_t outer, int64_t length, int64_t inner) : outer(outer), length(length), inner(inner) {}
+  explicit View(const Buffer& array) : View(array.leading(2), array.dim(1), array.dim(0)) {}
 
   int64_t slices() const { return checked_product({outer, inner}); }
   int64_t elements() const { return checked_product({outer, length, inner}); }

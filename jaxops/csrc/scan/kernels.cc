@@ -19,7 +19,7 @@ void scan_slices(const Call& call, ScanOptions options) {
     using M = decltype(math);
     const ScanProblem<MonoidFor<M>, kBackward> problem(call, options, false);
     const View& view = problem.view;
-    if (view.inner >= kLanes) {
+    if (view.inner >= kLanes && view.length != 1) {
       // Columns are independent, so their split may follow the number of threads. Which of
       // them are scanned with care may not, so a hazard repeats them all.
       const int64_t share = ceil_div(view.inner, ceil_div(team.threads(), view.outer) * 32) * 32;

@@ -27,11 +27,13 @@ struct ScanProblem {
   using T = typename R::T;
   using Step = std::conditional_t<kBackward, typename R::BackwardInputs, typename R::Inputs>;
   using Outputs = std::conditional_t<kBackward, typename R::Gradients, Value<typename R::X>>;
-  static constexpr bool kHasSequenceInput = !R::kSequenceInput.empty();
+  static constexpr bool kTakesSequenceInput = !R::kSequenceInput.empty();
 
   // If `scans_rows`, each vector lies within one row of the inner axis.
   ScanProblem(const Call& call, ScanOptions options, bool scans_rows)
-      : view(first_input<R>(call)), options(options) {
+      : view(first_input<R>(call)),
+        options(options),
+        has_sequence_inputs(kTakesSequenceInput && call.has_operand(R::kSequenceInput)) {
     const int64_t width = scans_rows ? view.inner : kLanes;
     const auto inputs = operands_of<Step, M>(call, view.elements(), width);
     const auto outputs = results_of<Outputs, M>(call, view.elements(), width);
@@ -41,7 +43,7 @@ struct ScanProblem {
     arrays.n_outputs = outputs.size();
     arrays.stride = options.reverse ? -view.inner : view.inner;
     arrays.policy = store_policy<T>(view.elements(), view.inner == 1 ? view.length : view.inner);
-    if (kHasSequenceInput) {
+    if (has_sequence_inputs) {
       sequence_inputs =
           pointer_to<typename M::Input>(call.operand(R::kSequenceInput), view.slices());
     }
@@ -58,7 +60,14 @@ struct ScanProblem {
     return first_step(view.start_of(sequence), view.length);
   }
   T sequence_input(int64_t sequence) const {
-    return kHasSequenceInput ? load<1>(sequence_inputs + sequence)[0] : 0;
+    return kTakesSequenceInput && has_sequence_inputs ? load<1>(sequence_inputs + sequence)[0] : 0;
+  }
+  // Those from `first` on. Lanes from `last` on repeat the one before it.
+  typename R::X sequence_input_vector(int64_t first, int64_t last) const {
+    if (!kTakesSequenceInput || !has_sequence_inputs) return 0;
+    if (first + M::N <= last) return load<M::N>(sequence_inputs + first);
+    return R::X::generate(
+        [&](int lane) { return sequence_input(std::min(first + lane, last - 1)); });
   }
 
   void fill_edge(int64_t first_step, int64_t length, int64_t width) const {
@@ -71,6 +80,7 @@ struct ScanProblem {
 
   const View view;
   const ScanOptions options;
+  const bool has_sequence_inputs;  // if not, they are zeros
   Panel<M> arrays{};
   typename M::Input sequence_inputs{};
   typename M::Output result;
@@ -102,7 +112,7 @@ class Scanner {
     const int64_t first = problem_.first_step(lowest, length);
     problem_.fill_edge(first, length, width);
     bundle_.point_at_columns(first, width, problem_.steps(length));
-    scan([&](int64_t column) { return sequence + column; });
+    scan(sequence, sequence + width);
   }
 
   void scan_sequences(int64_t first, int count) {
@@ -112,18 +122,16 @@ class Scanner {
       problem_.fill_edge(start, length, 1);
       return start;
     });
-    scan([&](int64_t lane) { return first + std::min<int64_t>(lane, count - 1); });
+    scan(first, first + count);
   }
 
  private:
-  template <class F>
-  void scan(F sequence_of) {
+  void scan(int64_t first, int64_t last) {
     const Columns<N> columns{bundle_.width()};
     auto* states = states_.reserve(columns.vectors());
     auto* carries = carries_.reserve(kBackward ? columns.vectors() : 0);
     for (int64_t v = 0; v < columns.vectors(); ++v) {
-      const X input = X::generate(
-          [&](int lane) { return problem_.sequence_input(sequence_of(columns.offset(v) + lane)); });
+      const X input = problem_.sequence_input_vector(first + columns.offset(v), last);
       states[v] = R::start(input);
       if constexpr (kBackward) carries[v] = R::seed(input);
     }

@@ -1,26 +1,23 @@
 // Scans of sequences too short to be worth a bundle.
 #pragma once
 
+#include "runtime/short_slices.h"
 #include "scan/scanner.h"
 
 namespace jaxops {
 
-constexpr int kShortLength = 8;
-
-// Scans one vector of sequences through `read(array, offset)` and `write(array, offset, values)`.
-// The offset is from the first step, and is negative in reverse.
+// Scans one vector of sequences through `read(input, step)` and `write(output, step, values)`.
 template <class R, bool kBackward, class Read, class Write>
-JAXOPS_INLINE void scan_few_steps(const ScanProblem<R, kBackward>& problem, int64_t steps,
-                                  const typename R::X& sequence_input, Read read, Write write) {
+JAXOPS_INLINE void scan_few_steps(int64_t steps, const typename R::X& sequence_input, Read read,
+                                  Write write) {
   using X = typename R::X;
   using Step = typename ScanProblem<R, kBackward>::Step;
-  const auto& arrays = problem.arrays;
-  Step inputs[kShortLength];
+  const auto step = [&](int64_t t) {
+    return generate_fields<Step>([&](int i) { return read(i, t); });
+  };
   auto advance = [&, state = R::start(sequence_input)](int64_t t) mutable {
-    inputs[t] =
-        generate_fields<Step>([&](int i) { return read(arrays.inputs[i], t * arrays.stride); });
-    const auto residual = R::advance(state, inputs[t]);
-    if constexpr (!kBackward) write(arrays.outputs[0], t * arrays.stride, R::value(state));
+    const auto residual = R::advance(state, step(t));
+    if constexpr (!kBackward) write(0, t, R::value(state));
     return residual;
   };
   if constexpr (kBackward) {
@@ -29,38 +26,40 @@ JAXOPS_INLINE void scan_few_steps(const ScanProblem<R, kBackward>& problem, int6
     auto carry = R::seed(sequence_input);
     for (int64_t t = steps - 1; t >= 0; --t) {
       typename R::Gradients gradients;
-      R::retreat(carry, residuals[t], inputs[t], gradients);
-      for_each_field(gradients, [&](int i, const X& values) {
-        write(arrays.outputs[i], t * arrays.stride, values);
-      });
+      R::retreat(carry, residuals[t], step(t), gradients);
+      for_each_field(gradients, [&](int i, const X& values) { write(i, t, values); });
     }
   } else {
     for (int64_t t = 0; t < steps; ++t) advance(t);
   }
 }
 
-// Each lane gathers a sequence of its own.
+// Each lane takes a sequence of its own.
 template <class R, bool kBackward>
 JAXOPS_LOOP void scan_short_sequences(const ScanProblem<R, kBackward> problem, int64_t first,
                                       int64_t last) {
   using X = typename R::X;
-  for (; first < last; first += kLanes) {
-    // Lanes past the last sequence repeat it.
-    const auto sequence = [&](int lane) { return std::min(first + lane, last - 1); };
-    int64_t starts[kLanes];
-    unroll<kLanes>([&](auto lane) { starts[lane] = problem.first_step(sequence(lane)); });
-    for (int lane = 0; problem.options.exclusive && lane < kLanes; ++lane) {
-      problem.fill_edge(starts[lane], problem.view.length, 1);
+  using Problem = ScanProblem<R, kBackward>;
+  constexpr int kInputs = kFieldCount<typename Problem::Step>;
+  constexpr int kOutputs = kFieldCount<typename Problem::Outputs>;
+  const View& view = problem.view;
+  const int64_t steps = problem.steps(view.length);
+  const auto place = [&](int64_t t) { return problem.options.reverse ? steps - 1 - t : t; };
+  using Block = ShortSlices<typename R::T>;
+  Block inputs[kInputs], outputs[kOutputs];
+  for (; first < last; first += Block::kMost) {
+    const SliceRange range{view, first, std::min(last, first + Block::kMost), steps};
+    for (int i = 0; i < kInputs; ++i) inputs[i].read(problem.arrays.inputs[i], range);
+    for (int64_t v = 0; v < range.vectors(); ++v) {
+      scan_few_steps<R, kBackward>(
+          steps, problem.sequence_input_vector(first + v * kLanes, range.last),
+          [&](int i, int64_t t) { return load<kLanes>(inputs[i].at(v, place(t))); },
+          [&](int i, int64_t t, const X& values) { store(values, outputs[i].at(v, place(t))); });
     }
-    scan_few_steps(
-        problem, problem.steps(problem.view.length),
-        X::generate([&](int lane) { return problem.sequence_input(sequence(lane)); }),
-        [&](const auto& array, int64_t offset) {
-          return gather(array, [&](int lane) { return starts[lane] + offset; });
-        },
-        [&](const auto& array, int64_t offset, const X& values) {
-          scatter(values, array, [&](int lane) { return starts[lane] + offset; });
-        });
+    for (int i = 0; i < kOutputs; ++i) outputs[i].write(problem.arrays.outputs[i], range);
+    for (int64_t i = first; problem.options.exclusive && i < range.last; ++i) {
+      problem.fill_edge(problem.first_step(i), view.length, 1);
+    }
   }
 }
 
@@ -69,16 +68,18 @@ template <class R, bool kBackward>
 JAXOPS_LOOP void scan_short_run(const ScanProblem<R, kBackward>& problem, int64_t row,
                                 int64_t length) {
   using X = typename R::X;
+  const auto& arrays = problem.arrays;
+  const int64_t stride = arrays.stride;
   const Columns<R::Math::N> columns{problem.view.inner};
   const int64_t first = problem.first_step(row * columns.width, length);
   problem.fill_edge(first, length, columns.width);
   for (int64_t v = 0; v < columns.vectors(); ++v) {
     const int64_t at = first + columns.offset(v);
-    scan_few_steps(
-        problem, problem.steps(length), 0,
-        [&](const auto& array, int64_t offset) { return load<R::Math::N>(array + (at + offset)); },
-        [&](const auto& array, int64_t offset, const X& values) {
-          store(values, array + (at + offset));
+    scan_few_steps<R, kBackward>(
+        problem.steps(length), 0,
+        [&](int i, int64_t t) { return load<R::Math::N>(arrays.inputs[i] + (at + t * stride)); },
+        [&](int i, int64_t t, const X& values) {
+          store(values, arrays.outputs[i] + (at + t * stride));
         });
   }
 }

@@ -89,7 +89,7 @@ class SegmentRunner {
                 const Source& source)
       : team_(team),
         bound_(bound),
-        segments_(team, segments),
+        segments_(team, segments, !reads_grad_in_place(bound, segments)),
         source_(source),
         vectors_(Columns<N>{segments.width}.vectors()),
         policy_(store_policy<typename R::T>(segments.all_rows() * segments.width,
@@ -126,10 +126,8 @@ class SegmentRunner {
   // Folds the rows into tables of states, and finishes those into coefficients for each vector.
   const Coefficients* coefficients() {
     if constexpr (R::kCoefficientsAreGrad) {
-      const auto [grad] = bound_.group_inputs;
-      if (tables_are_flat() && item_bytes(grad) == sizeof(typename R::T) &&
-          address_of(grad) % alignof(Coefficients) == 0) {
-        return reinterpret_cast<const Coefficients*>(address_of(grad));
+      if (reads_grad_in_place(bound_, segments_)) {
+        return reinterpret_cast<const Coefficients*>(address_of(bound_.group_inputs[0]));
       }
     }
     const int64_t parts = kFolds<R> ? count_parts() : 0, size = table_size() + spare_states();
@@ -160,6 +158,16 @@ class SegmentRunner {
   static constexpr bool kRowsAreStored = std::is_same_v<Source, StoredRows<R>>;
   // Only float64 has one lane for rows of several columns.
   static constexpr bool kHasRowLoops = N > 1 || !kRowsAreStored || R::Math::kIsDouble;
+
+  // Whether `grad` itself can be the table of coefficients.
+  static bool reads_grad_in_place(const BoundReducer<R>& bound, const Segments& segments) {
+    if constexpr (R::kCoefficientsAreGrad) {
+      const auto [grad] = bound.group_inputs;
+      return segments.width % N == 0 && item_bytes(grad) == sizeof(typename R::T) &&
+             address_of(grad) % alignof(Coefficients) == 0;
+    }
+    return false;
+  }
 
   int64_t table_size() const { return segments_.num_segments * vectors_; }
   bool is_single_column() const { return N == 1 && kRowsAreStored && segments_.width == 1; }

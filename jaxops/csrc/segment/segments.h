@@ -62,7 +62,10 @@ inline Segments segments_by(const Buffer& ids, int64_t num_segments, int64_t wid
 // each that has a row takes the number of its first one, and the others are left out.
 class CompactSegments : public Segments {
  public:
-  CompactSegments(Team& team, const Segments& original) : Segments(original), original_(original) {
+  CompactSegments(Team& team, const Segments& original, bool needs_tables = true)
+      : Segments(original),
+        original_(original),
+        is_renumbered_(needs_tables && original.num_segments > 3 * original.rows) {
     if (!is_renumbered()) return;
     num_segments = rows;
     ids = numbers_.reserve(all_rows());
@@ -72,7 +75,7 @@ class CompactSegments : public Segments {
     });
   }
 
-  bool is_renumbered() const { return original_.num_segments > 3 * original_.rows; }
+  bool is_renumbered() const { return is_renumbered_; }
   int64_t all_original_segments() const { return original_.all_segments(); }
   // A segment's original number, counted through the batch, or -1 if this number is not used.
   int64_t original(int64_t example, int64_t segment) const {
@@ -99,6 +102,7 @@ class CompactSegments : public Segments {
   }
 
   const Segments original_;
+  const bool is_renumbered_;
   Scratch<int32_t> numbers_;
 };
 
