@@ -33,7 +33,10 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression on '<op> <shape>'")
     parser.add_argument("--rounds", type=int, default=10, help="turns that each contender gets")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
-    parser.add_argument("--portable", action="store_true", help="time implementation='xla'")
+    paths = parser.add_mutually_exclusive_group()
+    for flag, path in [("--portable", "xla"), ("--native", "native")]:
+        meaning = f"time implementation={path!r}"
+        paths.add_argument(flag, dest="path", action="store_const", const=path, help=meaning)
     parser.add_argument("--chart", type=Path, help="draw the speed-ups into this image")
     args = parser.parse_args()
 
@@ -51,17 +54,16 @@ def main() -> None:
         jax.config.update("jax_num_cpu_devices", 4)
     device = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
     if args.suite == "models":
-        if args.portable or args.chart:
-            parser.error("--portable and --chart do not apply to the models")
+        if args.path or args.chart:
+            parser.error("--portable, --native and --chart do not apply to the models")
         results = run(models(), lambda model: measure_model(model, args.rounds))
         print(device, report.models(results), sep="\n\n")
         return
 
-    with_torch, path = (
-        args.suite in ("main", "graphs") and not args.no_torch,
-        "xla" if args.portable else None,
+    with_torch = args.suite in ("main", "graphs") and not args.no_torch
+    results = run(
+        SUITES[args.suite](), lambda case: measure(case, args.rounds, with_torch, args.path)
     )
-    results = run(SUITES[args.suite](), lambda case: measure(case, args.rounds, with_torch, path))
     summary = [report.summary(results)] if args.suite == "main" else []
     print(device, *summary, report.details(results), sep="\n\n")
     if args.chart:

@@ -1,6 +1,6 @@
 """JAX ops with explicit backward ("bp") ops: right at the edges, and fast on CPUs."""
 
-from jaxops._core.cpu_library import has_native_kernels
+from jaxops._core.native import has_native_kernels
 from jaxops._ops.clip.api import (
     clip_by_avg_norm,
     clip_by_avg_norm_bp,

@@ -19,10 +19,14 @@ from hypothesis import HealthCheck, settings
 from jaxops._core import primitives
 from jaxops._core.backends import Definition
 from jaxops._core.target import Target
+from tests import cuda_mode
 from tests.helpers import FORMS_OF
 
 if FORMS_OF:
     primitives.Target = lambda _, **flags: Target(FORMS_OF, **flags)
+if cuda_mode.SETTING:
+    cuda_mode.turn_on()
+elif FORMS_OF:
     Definition.kernels_for = lambda *_: {}
 
 # A test that is marked with a depth runs at that depth and beyond.
@@ -64,6 +68,16 @@ def pytest_collection_modifyitems(config, items):
     left_out = {item for item in items if any(map(item.get_closest_marker, deeper))}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except NotImplementedError as refusal:
+        if cuda_mode.SETTING and cuda_mode.is_about_another_op(refusal):
+            pytest.skip("this op has no CUDA kernel")
+        raise
 
 
 @pytest.fixture

@@ -9,16 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests import cuda_mode
+
 ROOT = Path(__file__).parent.parent
 # "cuda" or "tpu": run on the CPU what that platform would, which is the portable path in its forms.
-FORMS_OF = os.environ.get("JAXOPS_TEST_FORMS_OF")
+FORMS_OF = "cuda" if cuda_mode.IS_EMULATED else os.environ.get("JAXOPS_TEST_FORMS_OF")
 TOLERANCE = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 TOLERANCE |= {"complex128": TOLERANCE["float64"], "complex64": TOLERANCE["float32"]}
 
 
 def paths():
-    """The values of `implementation` that an op with a CPU kernel has on this device."""
-    return ["xla", "native"] if jax.default_backend() == "cpu" and not FORMS_OF else ["xla"]
+    """The values of `implementation` that an op with a kernel has on this device."""
+    has_kernels = cuda_mode.SETTING or (jax.default_backend() == "cpu" and not FORMS_OF)
+    return ["xla", "native"] if has_kernels else ["xla"]
 
 
 def assert_close(actual, expected, tolerance=None, of_largest=1.0):
@@ -64,7 +67,8 @@ def split(sample):
 
 def kernel_calls(text):
     """The native kernels that a lowered or compiled program calls."""
-    return re.findall(r'(?:custom_call @|custom_call_target=")(jaxops_\w+)', text)
+    names = re.findall(r'(?:custom_call @|custom_call_target=")(jaxops_\w+)', text)
+    return [name.replace("cuda_", "") for name in names]
 
 
 def squash(tree):

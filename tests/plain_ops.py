@@ -1,5 +1,7 @@
 """Each op in plain JAX, for ordinary values. Autodiff of these is the transforms' ground truth."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +31,11 @@ def scan(kind, x, axis, **options):
     return jnp.moveaxis(_loop(kind, rows, np.zeros(len(rows), bool), **options), 0, axis)
 
 
-def segment_scan(kind, data, segment_ids, exclusive=False, reverse=False):
+def segment_scan(kind, data, segment_ids, axis=None, exclusive=False, reverse=False):
+    if axis == 1 == segment_ids.ndim - 1:
+        each_row = partial(segment_scan, kind, exclusive=exclusive, reverse=reverse)
+        return jax.vmap(each_row)(data, segment_ids)
+    assert axis is None
     starts = segment_ids != jnp.roll(segment_ids, -1 if reverse else 1)
     return _loop(kind, data, starts, exclusive, reverse)
 

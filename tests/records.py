@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests import numpy_ops, plain_ops
+from tests import cuda_mode, numpy_ops, plain_ops
 from tests.helpers import FORMS_OF, paths
 
 HAS_FLOAT64 = "tpu" not in (FORMS_OF, jax.default_backend())
@@ -68,6 +68,7 @@ class Record:
 
     def __post_init__(self):
         self.has_kernel &= "native" in paths()
+        self.has_kernel &= not cuda_mode.SETTING or self.name in cuda_mode.OPS
 
     @property
     def op(self):

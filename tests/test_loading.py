@@ -2,11 +2,15 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import run_python
+from jaxops._core import cuda_library
+from tests.helpers import kernel_calls, run_python
 
 WITHOUT_KERNELS = """
 import warnings, jax, pytest, jaxops
@@ -46,6 +50,40 @@ def refuse(*args, **kwargs):
     raise jax.errors.JaxRuntimeError("unsupported FFI version")
 jax.ffi.register_ffi_target = refuse"""
     assert "unsupported FFI version" in run_python(setup + WITHOUT_KERNELS)
+
+
+@pytest.mark.convention("A CUDA kernel is never the default")
+def test_a_gpu_takes_a_kernel_only_when_asked(monkeypatch):
+    def calls(implementation):
+        scan = jax.jit(lambda x: jaxops.cumprod(x, implementation=implementation))
+        return kernel_calls(
+            scan.trace(np.ones(9, "f")).lower(lowering_platforms=("cuda",)).as_text()
+        )
+
+    monkeypatch.setattr(cuda_library, "load_failure", lambda: None)
+    assert jaxops.has_native_kernels("cuda")
+    assert (calls(None), calls("native")) == ([], ["jaxops_cumprod"])
+    monkeypatch.setattr(cuda_library, "load_failure", lambda: "no such file")
+    jax.clear_caches()
+    assert not jaxops.has_native_kernels("cuda")
+    with pytest.raises(NotImplementedError, match=r"cumprod: .*did not load: no such file"):
+        calls("native")
+
+
+@pytest.mark.parametrize(("driver", "loads"), [(0, True), (12, False), (13, True), (14, True)])
+def test_a_driver_that_is_too_old_is_named(driver, loads, monkeypatch):
+    library = SimpleNamespace(
+        jaxops_built_with_cuda=lambda: 13, jaxops_driver_has_cuda=lambda: driver
+    )
+    monkeypatch.setattr(cuda_library, "open_library", lambda _: library)
+    monkeypatch.setattr(cuda_library, "register_kernels", lambda *_: None)
+    failure = "they were built with CUDA 13, and the NVIDIA driver has CUDA 12"
+    assert cuda_library.load_failure.__wrapped__() == (None if loads else failure)
+
+
+def test_an_unknown_platform_is_refused():
+    with pytest.raises(ValueError, match="platform must be 'cpu' or 'cuda', got 'gpu'"):
+        jaxops.has_native_kernels("gpu")
 
 
 def test_an_unknown_instruction_set_is_refused():

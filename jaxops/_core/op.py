@@ -22,7 +22,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _IMPLEMENTATION_DOC = """\
 implementation: None for the fastest path that applies, "xla" for the portable one, or
-    "native" for the C++ CPU kernel, which raises NotImplementedError if there is none."""
+    "native" for this device's kernel, which raises NotImplementedError if there is none."""
 
 
 class Request(NamedTuple, Generic[Options]):
@@ -140,9 +140,9 @@ class Op(jax.custom_vjp, Generic[Options]):
         if not kernels:
             dtype = jax.tree.leaves(request.operands)[0].dtype
             raise native_refusal(name, f"has no kernel for this op on {dtype} with these options")
-        failures = [kernel.load_failure() for kernel in kernels.values()]
-        if all(failures):
-            raise native_refusal(name, f"needs the kernels, which did not load: {failures[0]}")
+        if all(kernel.load_failure() for kernel in kernels.values()):
+            failure = next(iter(kernels.values())).load_failure()
+            raise native_refusal(name, f"needs the kernels, which did not load: {failure}")
 
     def defvjp(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refused: every caller shares the op, so its rules cannot change."""

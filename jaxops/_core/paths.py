@@ -111,8 +111,8 @@ def _is_on_one_device(module: mlir.ModuleContext) -> bool:
 def _warn_once(platform: str, failure: str) -> None:
     warnings.warn(
         f"jaxops runs its slower portable path, as its {platform.upper()} kernels did not load: "
-        f"{failure}. Reinstall it with a C++ compiler present; to work inside a checkout, "
-        f"install with `pip install -e .`.",
+        f"{failure}. Reinstall it with a compiler present, and with pip's `--no-cache-dir`; to "
+        f"work inside a checkout, install with `pip install -e .`.",
         RuntimeWarning,
         stacklevel=2,
     )
@@ -137,7 +137,7 @@ def choose_path(
             raise native_refusal(paths.name, "cannot be exported")
         if kernel is None:
             platforms = " or ".join(map(str.upper, paths.kernels))
-            raise native_refusal(paths.name, f"runs only on a {platforms}")
+            raise native_refusal(paths.name, f"runs only on a {platforms} device")
         if failure := kernel.load_failure():
             raise native_refusal(paths.name, f"needs the kernels, which did not load: {failure}")
         return _on_every_device(kernel, ctx) or (kernel.function, False)

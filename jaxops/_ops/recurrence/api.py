@@ -12,11 +12,16 @@ from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._numerics.views import View
 from jaxops._ops.recurrence.contract import RecurrenceContract, RecurrenceOptions
 from jaxops._ops.recurrence.cpu import CpuRecurrence
+from jaxops._ops.recurrence.cuda import CudaRecurrence
 from jaxops._ops.recurrence.xla import PortableRecurrence
 
 
 class LinearRecurrence(Op[RecurrenceOptions]):
-    definition = Definition(RecurrenceContract(), PortableRecurrence(), {"cpu": CpuRecurrence()})
+    definition = Definition(
+        RecurrenceContract(),
+        PortableRecurrence(),
+        {"cpu": CpuRecurrence(), "cuda": CudaRecurrence()},
+    )
     takes_complex = True
 
     def __call__(

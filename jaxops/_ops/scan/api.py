@@ -8,11 +8,12 @@ from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._ops.scan import monoids
 from jaxops._ops.scan.contract import ScanContract, ScanOptions
 from jaxops._ops.scan.cpu import CpuScan
+from jaxops._ops.scan.cuda import CudaScan
 from jaxops._ops.scan.xla import PortableScan
 
 
 class _ScanOp(Op[ScanOptions]):
-    definition = Definition(ScanContract(), PortableScan(), {"cpu": CpuScan()})
+    definition = Definition(ScanContract(), PortableScan(), {"cpu": CpuScan(), "cuda": CudaScan()})
 
     def __init__(self, name: str, monoid: monoids.Monoid, doc: str) -> None:
         super().__init__(name, doc)

@@ -10,11 +10,16 @@ from jaxops._core.backends import Definition
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._ops.state_space.contract import StateSpaceContract, StateSpaceOptions, state_shape
 from jaxops._ops.state_space.cpu import CpuStateSpace
+from jaxops._ops.state_space.cuda import CudaStateSpace
 from jaxops._ops.state_space.xla import PortableStateSpace
 
 
 class SelectiveScan(Op[StateSpaceOptions]):
-    definition = Definition(StateSpaceContract(), PortableStateSpace(), {"cpu": CpuStateSpace()})
+    definition = Definition(
+        StateSpaceContract(),
+        PortableStateSpace(),
+        {"cpu": CpuStateSpace(), "cuda": CudaStateSpace()},
+    )
 
     def __call__(
         self,

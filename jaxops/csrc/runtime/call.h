@@ -1,4 +1,4 @@
-// What a kernel is given, and how it is registered. Only handler.cc knows XLA.
+// What a kernel is given, and how it is registered. Only the handlers know XLA.
 #pragma once
 
 #include <complex>
@@ -84,7 +84,8 @@ struct Option {
 struct Call {
   std::vector<Buffer> operands, results;
   std::vector<Option> options;
-  Pool pool;
+  Pool pool;               // on a CPU
+  void* stream = nullptr;  // on a GPU
 
   bool has_array_of(Dtype dtype) const;
   bool has_operand(std::string_view name) const;

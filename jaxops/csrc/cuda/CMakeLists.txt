@@ -1,0 +1,17 @@
+enable_language(CUDA)
+find_package(CUDAToolkit 12 REQUIRED)
+
+add_library(cuda MODULE scan.cu state_space.cu handler.cc ../runtime/call.cc)
+set_target_properties(cuda PROPERTIES PREFIX "libjaxops_" CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF
+  CUDA_VISIBILITY_PRESET hidden)
+target_link_libraries(cuda PRIVATE CUDA::cudart_static)
+install(TARGETS cuda LIBRARY DESTINATION jaxops)
+
+# One PTX serves every GPU from 8.0 on. The driver compiles it for those that are not named here.
+set(JAXOPS_CUDA_CODE "sm_80,sm_90" CACHE STRING "The GPUs to compile machine code for")
+set(flags "-gencode=arch=compute_80,code=[compute_80,${JAXOPS_CUDA_CODE}]")
+option(JAXOPS_FORBID_SPILLS "Fail if a kernel keeps anything in local memory" OFF)
+if(JAXOPS_FORBID_SPILLS)
+  list(APPEND flags "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
+endif()
+target_compile_options(cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")

@@ -1,0 +1,153 @@
+// Turns what XLA passes into a Call. One FFI handler serves every kernel of a library, and finds it
+// by name. Each library includes this once, and binds `handle` to its platform.
+#pragma once
+
+#include <array>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "runtime/call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace jaxops {
+namespace {
+
+std::map<std::string_view, Kernel>& registry() {
+  static std::map<std::string_view, Kernel> kernels;
+  return kernels;
+}
+
+Dtype dtype_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::F32:
+      return Dtype::kFloat32;
+    case ffi::F64:
+      return Dtype::kFloat64;
+    case ffi::BF16:
+      return Dtype::kBfloat16;
+    case ffi::F16:
+      return Dtype::kFloat16;
+    case ffi::C64:
+      return Dtype::kComplex64;
+    case ffi::C128:
+      return Dtype::kComplex128;
+    case ffi::S32:
+      return Dtype::kInt32;
+    case ffi::PRED:
+      return Dtype::kBool;
+    default:
+      return Dtype::kOther;
+  }
+}
+
+// Takes its name from the start of `names`, in which a space follows each.
+Buffer describe(const ffi::AnyBuffer& buffer, std::string_view& names) {
+  const size_t end = names.find(' ');
+  if (end == names.npos) refuse("an array", "has no name");
+  const std::string_view name = names.substr(0, end);
+  names.remove_prefix(end + 1);
+  const auto dims = buffer.dimensions();
+  return {name, buffer.untyped_data(), dtype_of(buffer.element_type()), dims.begin(),
+          int(dims.size())};
+}
+
+template <class T>
+T checked(ffi::ErrorOr<T> decoded) {
+  if (!decoded.has_value()) throw std::invalid_argument(decoded.error().message());
+  return *decoded;
+}
+
+using Dims = std::vector<std::array<int64_t, 3>>;
+
+// XLA splits only leading axes over devices. So the arrays of a partitioned call have the axes
+// (outer..., inner..., length), though they lie in memory as (outer, length, inner). This gives
+// them that shape, with a length of 1 for an array that has none.
+Dims merge_axes(Call& call, int64_t batch_rank, int64_t inner_rank) {
+  Dims merged;
+  merged.reserve(call.operands.size() + call.results.size());
+  for (auto* arrays : {&call.operands, &call.results}) {
+    for (Buffer& array : *arrays) {
+      if (inner_rank > batch_rank || array.rank < batch_rank)
+        refuse(array.name, "has too few axes");
+      auto& dims = merged.emplace_back(std::array<int64_t, 3>{1, 1, 1});
+      for (int axis = 0; axis < array.rank; ++axis) {
+        int64_t& size = dims[axis < batch_rank - inner_rank ? 0 : axis < batch_rank ? 2 : 1];
+        size = checked_product({size, array.dims[axis]});
+      }
+      array.dims = dims.data(), array.rank = dims.size();
+    }
+  }
+  return merged;
+}
+
+// `Platform::run(kernel, call, batch_rank, context)` is given what XLA has for that platform.
+template <class Platform>
+ffi::Error handle(typename Platform::Context context, ffi::RemainingArgs args,
+                  ffi::RemainingRets rets, std::string_view name, std::string_view operand_names,
+                  std::string_view result_names, int64_t batch_rank, int64_t inner_rank,
+                  ffi::Dictionary options) {
+  const auto failure = [name](ffi::ErrorCode code, const char* cause) {
+    return ffi::Error(code, "jaxops_" + std::string(name) + ": " + cause);
+  };
+  try {
+    Call call;
+    for (const std::string_view option : options) {
+      call.options.push_back({option, checked(options.get<decltype(Option::value)>(option))});
+    }
+    for (size_t i = 0; i < args.size(); ++i) {
+      call.operands.push_back(describe(checked(args.get<ffi::AnyBuffer>(i)), operand_names));
+    }
+    bool has_work = false;
+    for (size_t i = 0; i < rets.size(); ++i) {
+      call.results.push_back(describe(*checked(rets.get<ffi::AnyBuffer>(i)), result_names));
+      has_work |= call.results.back().leading(0) > 0;
+    }
+    const auto merged_dims = inner_rank < 0 ? Dims() : merge_axes(call, batch_rank, inner_rank);
+    if (has_work)
+      Platform::run(registry().at(name), call, inner_rank < 0 ? batch_rank : 0, context);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return failure(ffi::ErrorCode::kResourceExhausted, "out of memory");
+  } catch (const std::runtime_error& error) {
+    return failure(ffi::ErrorCode::kInternal, error.what());
+  } catch (const std::exception& error) {
+    return failure(ffi::ErrorCode::kInvalidArgument, error.what());
+  }
+}
+
+// The arguments of `handle`.
+template <class Platform>
+auto binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<typename Platform::Requested>()
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<std::string_view>("kernel")
+      .template Attr<std::string_view>("operands")
+      .template Attr<std::string_view>("results")
+      .template Attr<int64_t>("batch_rank")
+      .template Attr<int64_t>("inner_rank")
+      .template Attr<ffi::Dictionary>("options");
+}
+
+}  // namespace
+
+Registration::Registration(std::initializer_list<std::pair<const char*, Kernel>> kernels) {
+  registry().insert(kernels.begin(), kernels.end());
+}
+
+}  // namespace jaxops
+
+// The kernels' names, with a space after each.
+extern "C" [[gnu::visibility("default")]] const char* jaxops_kernel_names() {
+  static const std::string names = [] {
+    std::string joined;
+    for (const auto& [name, kernel] : jaxops::registry()) joined.append(name).append(" ");
+    return joined;
+  }();
+  return names.c_str();
+}
