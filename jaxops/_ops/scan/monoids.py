@@ -91,7 +91,8 @@ class LogSumExp(Monoid):
             # Peaks only rise, so `levels` is `-peaks` again, and is at hand where `spread` is.
             return jnp.exp(gap_below(x, -levels)).astype(spread.dtype) * spread
 
-        if current_target().is_gpu:  # float64 would move more bytes than plain JAX's scan does
+        # In float64, it would move more bytes than plain JAX's scan does.
+        if current_target().is_gpu and x.dtype == jnp.float32:
             return pull(grad / totals)
         return guarded_sum(pull, grad / totals)
 
