@@ -42,7 +42,8 @@ def turn_on():
     kernels_for = Definition.kernels_for
 
     def emulated(*args):
-        return {"cpu": kernel for key, kernel in kernels_for(*args).items() if key == "cuda"}
+        kernels = kernels_for(*args)
+        return {"cpu": kernels["cuda"]} if "cuda" in kernels else {}
 
     def load():
         emulator()

@@ -94,7 +94,7 @@ def test_what_the_default_leaves_to_xla():
 
 
 @convention('| `"xla"` | The portable path', "The argument chooses the value and the reverse-mode")
-@convention('| `"native"` | The C++ CPU kernel')
+@convention('| `"native"` | The kernel for the device')
 @each(WITH_KERNELS)
 def test_implementation_chooses_both_directions(record):
     sample = record.samples[0].astype("float32")

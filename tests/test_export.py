@@ -101,8 +101,11 @@ def test_native_refuses_export_and_other_platforms():
     native, x = jax.jit(lambda x: jaxops.cumsum(x, implementation="native")), np.ones(3, np.float32)
     with pytest.raises(NotImplementedError, match=r"cumsum.*cannot be exported"):
         jax.export.export(native)(x)
-    with pytest.raises(NotImplementedError, match=r"cumsum.*only on a CPU"):
-        native.trace(x).lower(lowering_platforms=("cuda",))
+    with pytest.raises(NotImplementedError, match=r"cumsum.*only on a CPU or CUDA device"):
+        native.trace(x).lower(lowering_platforms=("tpu",))
+    cpu_only = jax.jit(lambda x: jaxops.reduce_max(x, implementation="native"))
+    with pytest.raises(NotImplementedError, match=r"reduce_max.*only on a CPU device"):
+        cpu_only.trace(x).lower(lowering_platforms=("cuda",))
     assert not kernel_calls(
         jax.jit(jaxops.cumsum).trace(x).lower(lowering_platforms=("tpu",)).as_text()
     )

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests import cuda_mode
 from tests.helpers import assert_close, random_like, split
 from tests.records import BY_COLUMN, each
 
@@ -20,6 +21,8 @@ KERNEL_SHAPES = [
     (129, 1031),
     (129, 1032),
 ]
+if cuda_mode.SETTING:  # around a thread's steps, a warp's, and a tile
+    KERNEL_SHAPES = [(8, 1), (9, 3), (257, 1), (2048, 1), (2049, 1), (33, 33), (257, 9)]
 # One element, then around the blocks of a scan, and where XLA reduces with other code.
 PORTABLE_SHAPES = [(1, 2), (4, 2), (5, 2), (9, 2), (1365, 3), (1366, 3)]
 _SLOPE_IS_CONSTANT = "sum$|mean|sqrt_n|dot|gather|arg"
