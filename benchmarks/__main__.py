@@ -27,6 +27,7 @@ def main() -> None:
     from benchmarks.cases import SUITES
     from benchmarks.measure import measure, measure_model
     from benchmarks.models import models
+    from jaxops._core import cpu_library
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", choices=[*SUITES, "models"], default="main", help="what to run")
@@ -53,19 +54,19 @@ def main() -> None:
     if args.suite == "usage":
         jax.config.update("jax_num_cpu_devices", 4)
     device = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    if not args.path and jax.default_backend() == "cpu" and (failure := cpu_library.load_failure()):
+        parser.error(f"the kernels did not load ({failure}); --portable times jaxops without them")
     if args.suite == "models":
-        if args.path or args.chart:
-            parser.error("--portable, --native and --chart do not apply to the models")
+        if args.path:
+            parser.error("--portable and --native do not apply to the models")
         results = run(models(), lambda model: measure_model(model, args.rounds))
         print(device, report.models(results), sep="\n\n")
-        return
-
-    with_torch = args.suite in ("main", "graphs") and not args.no_torch
-    results = run(
-        SUITES[args.suite](), lambda case: measure(case, args.rounds, with_torch, args.path)
-    )
-    summary = [report.summary(results)] if args.suite == "main" else []
-    print(device, *summary, report.details(results), sep="\n\n")
+    else:
+        with_torch = args.suite in ("main", "graphs") and not args.no_torch
+        cases = SUITES[args.suite]()
+        results = run(cases, lambda case: measure(case, args.rounds, with_torch, args.path))
+        summary = [report.summary(results)] if args.suite == "main" else []
+        print(device, *summary, report.details(results), sep="\n\n")
     if args.chart:
         report.draw_chart(results, device, args.chart)
 

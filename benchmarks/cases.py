@@ -1,4 +1,4 @@
-"""What is measured: the shapes that targets are set on, uses in models, and searches for cliffs."""
+"""What is measured: each op's main shapes, uses in models, and searches for cliffs."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -37,35 +37,35 @@ class Case:
         return f"{self.op} {self.label}"
 
 
-# The speed-up over plain JAX that each op aims for, forward plus backward.
-TARGETS = {
-    "cumprod": 7,
-    "cumsum": 8,
-    "cumlogsumexp": 6,
-    "linear_recurrence": 2.5,
-    "segment_cumprod": 4,
-    "unsorted_segment_max": 3.5,
-    "unsorted_segment_min": 3.5,
-    "segment_softmax": 2.5,
-    "segment_mean": 1.3,
-    "segment_sum": 1,
-    "gather_segment_reduce": 3,
-    "reduce_prod": 4,
-    "reduce_max": 2,
-    "reduce_min": 2,
-    "reduce_norm_max": 2,
-    "reduce_stdev": 1.8,
-    "reduce_variance": 1.8,
-    "reduce_logsumexp": 1.2,
-    "clip_by_norm": 1.5,
-    "reduce_norm2": 0.9,
-    "reduce_sqnorm": 0.9,
-    "reduce_norm1": 0.9,
-    "reduce_sum": 0.9,
-    "reduce_mean": 0.9,
-    "reduce_dot": 0.9,
-    "xw_plus_b": 0.9,
-}
+_MAIN_OPS = [
+    "cumprod",
+    "cumsum",
+    "cumlogsumexp",
+    "linear_recurrence",
+    "segment_cumprod",
+    "unsorted_segment_max",
+    "unsorted_segment_min",
+    "segment_softmax",
+    "segment_mean",
+    "segment_sum",
+    "gather_segment_reduce",
+    "reduce_prod",
+    "reduce_max",
+    "reduce_min",
+    "reduce_norm_max",
+    "reduce_stdev",
+    "reduce_variance",
+    "reduce_logsumexp",
+    "clip_by_norm",
+    "reduce_norm2",
+    "reduce_sqnorm",
+    "reduce_norm1",
+    "reduce_sum",
+    "reduce_mean",
+    "reduce_dot",
+    "xw_plus_b",
+    "clip_by_global_norm",
+]
 
 _SCANS = [((16384, 192), 1), ((1024, 4096), 0), ((1 << 22,), 0), ((64, 256, 256), 1)]
 _SLICES = [((4096, 1024), 1), ((4096, 1024), 0), ((4096, 1024), None), ((65536, 64), 1)]
@@ -129,7 +129,7 @@ def _normals(op: str, label: str, shapes: list[Shape]) -> Case:
 
 
 def main_cases() -> Iterator[Case]:
-    for op in [*TARGETS, "clip_by_global_norm"]:
+    for op in _MAIN_OPS:
         if op.startswith("cum"):
             yield from (_over_axis(op, *shape) for shape in _SCANS)
         elif op == "linear_recurrence":

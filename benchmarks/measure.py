@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxops
 from benchmarks.cases import Case
-from benchmarks.models import Model
+from benchmarks.models.parts import Model
 from benchmarks.plain_jax import BASELINES
 from jaxops._core import cpu_library
 
@@ -134,6 +134,9 @@ def measure_model(model: Model, rounds: int) -> dict[str, Figures]:
     for _ in range(rounds):
         for _, run, figures in contenders:
             figures.both = min(figures.both, _time(run, 1), _time(run, 1))
+        # Only the fastest baseline counts, and one that is far behind can take minutes.
+        fastest = min(figures.both for name, _, figures in contenders if name == PLAIN)
+        contenders = [c for c in contenders if c[0] != PLAIN or c[2].both < 5 * fastest]
     slowest_first = sorted(contenders, key=lambda contender: -contender[2].both)
     return {name: figures for name, _, figures in slowest_first}
 

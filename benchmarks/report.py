@@ -3,21 +3,22 @@
 import statistics
 from pathlib import Path
 
-from benchmarks.cases import TARGETS, Case
+from benchmarks.cases import Case
 from benchmarks.measure import FLOOR, OURS, PLAIN, TORCH, UNCLIPPED, Figures
-from benchmarks.models import Model
+from benchmarks.models.parts import Model
 
 Results = list[tuple[Case, dict[str, Figures]]]
+ModelResults = list[tuple[Model, dict[str, Figures]]]
 
 
 def table(headings: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
 
 
-def _by_op(results: Results) -> dict[str, list[dict[str, Figures]]]:
+def _by_name(results: Results | ModelResults) -> dict[str, list[dict[str, Figures]]]:
     groups: dict[str, list[dict[str, Figures]]] = {}
     for case, figures in results:
-        groups.setdefault(case.op, []).append(figures)
+        groups.setdefault(case.op if isinstance(case, Case) else case.name, []).append(figures)
     return groups
 
 
@@ -37,19 +38,17 @@ def progress(case: Case | Model, figures: dict[str, Figures]) -> str:
 def summary(results: Results) -> str:
     """Forward plus backward, as geometric means over each op's shapes."""
     rows = []
-    for op, shapes in _by_op(results).items():
-        speed_up, target = _ratio(shapes, PLAIN, OURS), TARGETS.get(op)
+    for op, shapes in _by_name(results).items():
         rows.append(
             [
                 f"`{op}`",
-                f"{speed_up:.2f}x",
-                f"{target}x{'' if speed_up >= target else ' (missed)'}" if target else "",
+                f"{_ratio(shapes, PLAIN, OURS):.2f}x",
                 f"{_ratio(shapes, TORCH, OURS):.2f}x" if _has_torch(shapes) else "",
                 f"{_ratio(shapes, OURS, FLOOR):.1f}",
                 f"{_ratio(shapes, PLAIN, FLOOR):.1f}",
             ]
         )
-    headings = ["Op", "Over plain JAX", "Target", "Over PyTorch", "Floors", "Plain JAX's floors"]
+    headings = ["Op", "Over plain JAX", "Over PyTorch", "Floors", "Plain JAX's floors"]
     return table(headings, rows)
 
 
@@ -86,7 +85,7 @@ def details(results: Results) -> str:
     return f"{legend}\n\n{table(headings, rows)}"
 
 
-def models(results: list[tuple[Model, dict[str, Figures]]]) -> str:
+def models(results: ModelResults) -> str:
     rows = []
     for model, figures in results:
         pair = figures[OURS], figures[PLAIN]
@@ -104,10 +103,10 @@ def models(results: list[tuple[Model, dict[str, Figures]]]) -> str:
     return f"Pairs are jaxops / plain JAX.\n\n{table(headings, rows)}"
 
 
-def draw_chart(results: Results, device: str, path: Path) -> None:
+def draw_chart(results: Results | ModelResults, device: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    groups = sorted(_by_op(results).items(), key=lambda item: _ratio(item[1], PLAIN, OURS))
+    groups = sorted(_by_name(results).items(), key=lambda item: _ratio(item[1], PLAIN, OURS))
     figure = Figure(figsize=(8, 1.2 + 0.27 * len(groups)), layout="constrained")
     axes = figure.subplots()
     places = range(len(groups))
@@ -119,7 +118,7 @@ def draw_chart(results: Results, device: str, path: Path) -> None:
         ratios, rows = zip(*rivals, strict=True)
         axes.scatter(ratios, rows, color="#f4a261", s=22, zorder=3, label=TORCH)
     axes.axvline(1, color="black", linewidth=1, label=PLAIN)
-    axes.set_yticks(places, [op for op, _ in groups])
+    axes.set_yticks(places, [name for name, _ in groups])
     axes.set_xlabel(f"Speed over plain JAX: float32, forward plus backward\n{device}")
     axes.margins(x=0.1, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
