@@ -3,12 +3,15 @@
 from typing import Literal
 
 from jaxops._core import cpu_library, cuda_library
+from jaxops._core.op import with_bare_signature
 
 
+@with_bare_signature
 def has_native_kernels(platform: Literal["cpu", "cuda"] = "cpu") -> bool:
-    """Whether the kernels for `platform` are loaded. Without them, ops run their portable path.
+    """Whether the kernels for `platform`, "cpu" or "cuda", are loaded.
 
-    The first call starts JAX's backends, as `jax.devices()` does.
+    Without them, ops run their portable path. The first call starts JAX's backends, as
+    `jax.devices()` does.
     """
     if platform not in ("cpu", "cuda"):
         raise ValueError(f"has_native_kernels: platform must be 'cpu' or 'cuda', got {platform!r}")
