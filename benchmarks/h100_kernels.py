@@ -41,16 +41,16 @@ def _cases() -> Iterator[Case]:
     yield Case("linear_recurrence", "vmap, shared gates", [gates, batch], {}, 1, (None, 0))
 
 
-def _with_gradients(case: Case, implementation: str) -> tuple[Callable[..., Any], list[Any]]:
+def _with_gradients(case: Case) -> tuple[Callable[..., Any], list[Any]]:
     forward: Callable[..., Any] = functools.partial(
-        getattr(jaxops, case.op), **case.options, implementation=implementation
+        getattr(jaxops, case.op), **case.options, implementation="native"
     )
     forward = jax.vmap(forward, case.vmap_axes) if case.vmap_axes else forward
     return with_gradients(forward), [jax.eval_shape(forward, *case.arrays), *case.arrays]
 
 
 def _row(case: Case) -> list[str]:
-    function, arrays = _with_gradients(case, "native")
+    function, arrays = _with_gradients(case)
     text = compile_for_h100(function, *arrays).as_text()
     calls = sorted(re.findall(r'custom_call_target="jaxops_cuda_(\w+)"', text))
     name, counts = case.op.removeprefix("segment_"), count(function, *arrays)

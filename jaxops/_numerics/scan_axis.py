@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxops._core.target import current_target
 from jaxops._numerics.extended import Number
+from jaxops._numerics.views import View
 
 Tree = TypeVar("Tree")
 Combine = Callable[[Any, Any], Any]
@@ -154,6 +155,12 @@ class ScanAxis:
 def run_starts(ids: Array, axis: int) -> Array:
     """Where each id differs from the one before. The first starts a run whatever this says."""
     return ids != jnp.roll(ids, 1, axis)
+
+
+def run_boundaries(ids: Array, view: View) -> Array:
+    """`run_starts` of the ids of the leading axes of `view`, to broadcast against merged data."""
+    starts = run_starts(View(ids.shape, view.axes).merge(ids), view.axis)
+    return jnp.expand_dims(starts, range(starts.ndim, len(view.other_sizes) + 1))
 
 
 def _on_axis(ndim: int, axis: int, value: Any, elsewhere: Any) -> list[Any]:

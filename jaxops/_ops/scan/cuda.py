@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxops._core.backends import ArrayType
 from jaxops._core.cuda_library import CudaKernel, most_tiles
-from jaxops._core.dtypes import compute_dtype, promoted_dtype
+from jaxops._core.dtypes import compute_dtype
 from jaxops._core.kernel_call import call_kernel
 from jaxops._core.target import current_target
-from jaxops._numerics.scan_axis import run_starts
+from jaxops._numerics.scan_axis import run_boundaries
 from jaxops._numerics.views import View
 from jaxops._ops.scan.contract import ScanOptions
 from jaxops._ops.scan.kernel import ScanKernel
@@ -30,9 +30,9 @@ def call_scan(
     **flags: bool,
 ) -> dict[str, Array]:
     """Call a scan's kernel. The operands have the first result's rank, and broadcast to it."""
-    shape = next(iter(results.values())).shape
+    first = next(iter(results.values()))
+    shape, dtype = first.shape, compute_dtype(first.dtype)
     before, after = shape[:axis], shape[axis + 1 :]
-    dtype = compute_dtype(promoted_dtype(next(iter(results.values()))))
     tiles = most_tiles(shape[axis], math.prod(after), dtype)
     floats = tiles * _FLOATS_PER_TILE * (1 + ("grad" in operands)) if tiles > 1 else 0
     types = {**results, "workspace": ArrayType((*before, floats, *after), dtype)}
@@ -58,7 +58,6 @@ class CudaScan(ScanKernel, CudaKernel[ScanOptions]):
         operands = jax.tree.map(view.merge, arrays)
         type_ = ArrayType(operands["x"].shape, dtype)
         if ids is not None:
-            starts = run_starts(View(ids.shape, options.axes).merge(ids), view.axis)
-            operands["boundaries"] = jnp.expand_dims(starts, range(starts.ndim, type_.ndim))
+            operands["boundaries"] = run_boundaries(ids, view)
         flags = {"exclusive": options.exclusive, "reverse": options.reverse}
         return view.restore(call_scan(name, view.axis, operands, {key: type_}, **flags)[key])

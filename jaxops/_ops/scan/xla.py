@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._numerics.floats import upcast
-from jaxops._numerics.scan_axis import ScanAxis, run_starts
+from jaxops._numerics.scan_axis import ScanAxis, run_boundaries
 from jaxops._numerics.views import View
 from jaxops._ops.scan.contract import ScanOptions
 
@@ -17,10 +16,7 @@ def _lay_out(options: ScanOptions, x: Array, ids: Array | None) -> tuple[View, S
     """An exclusive scan is the inclusive scan of shifted data, which cannot cancel."""
     view = View(x.shape, options.axes)
     x = view.merge(upcast(x))
-    boundaries = None
-    if ids is not None:
-        starts = run_starts(View(ids.shape, options.axes).merge(ids), view.axis)
-        boundaries = jnp.expand_dims(starts, range(starts.ndim, x.ndim))
+    boundaries = None if ids is None else run_boundaries(ids, view)
     scan_axis = ScanAxis(view.axis, options.reverse, boundaries)
     return view, scan_axis, scan_axis.shift(x, options.monoid.identity) if options.exclusive else x
 
