@@ -195,6 +195,9 @@ def test_the_same_bits_under_concurrent_calls_and_on_any_number_of_threads():
 def test_each_other_instruction_set(request):
     if os.environ.get("JAXOPS_INSTRUCTION_SET"):
         pytest.skip("this run has one chosen for it")
+    others = cpu_library.instruction_sets()[:-1]
+    if not others:
+        pytest.skip("only one was built")
     chosen = "large_shapes or careful_pass or exp_and_log or bypass or wild_ids"
     scope = (
         ["--depth", "full", "-k", chosen]
@@ -202,7 +205,7 @@ def test_each_other_instruction_set(request):
         else ["-k", "careful_pass or wild_ids or (large_shapes and cumprod)"]
     )
     code = "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
-    for name in cpu_library.instruction_sets()[:-1]:
+    for name in others:
         assert " passed" in run_python(code, __file__, *scope, JAXOPS_INSTRUCTION_SET=name)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core import cuda_library
+from jaxops._core import cpu_library, cuda_library
 from tests.helpers import kernel_calls, run_python
 
 WITHOUT_KERNELS = """
@@ -89,3 +89,37 @@ def test_an_unknown_platform_is_refused():
 def test_an_unknown_instruction_set_is_refused():
     with pytest.raises(AssertionError, match="JAXOPS_INSTRUCTION_SET is 'mmx'; this machine has"):
         run_python("import jaxops; jaxops.cumsum([1.0, 2.0])", JAXOPS_INSTRUCTION_SET="mmx")
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """The library that a machine would load, given its processor and what was built."""
+
+    def run(has_avx2, built, asked=""):
+        probe = SimpleNamespace(jaxops_supports_avx2=lambda: has_avx2)
+        monkeypatch.setattr(cpu_library, "open_library", lambda n: probe if n == "probe" else n)
+        monkeypatch.setattr(cpu_library, "find_library", lambda name: name in built)
+        monkeypatch.setenv("JAXOPS_INSTRUCTION_SET", asked)
+        return cpu_library._chosen_library.__wrapped__()
+
+    return run
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_fastest_library_that_can_run_is_loaded(choose):
+    both = ["baseline", "avx2"]
+    assert choose(True, both) == choose(True, ["avx2"]) == "avx2"
+    assert choose(False, both) == choose(True, ["baseline"]) == "baseline"
+    assert choose(True, both, asked="baseline") == "baseline"
+
+
+def test_a_library_that_cannot_run_is_never_opened(choose):
+    with pytest.raises(OSError, match="built for another processor"):
+        choose(False, ["avx2"])
+    with pytest.raises(ValueError, match=r"'avx2'; this machine has \['baseline'\]"):
+        choose(False, ["baseline", "avx2"], asked="avx2")
+
+
+def test_asking_for_a_library_that_was_not_built_warns(choose):
+    with pytest.warns(RuntimeWarning, match="only 'avx2' was built.*JAXOPS_EVERY_INSTRUCTION_SET"):
+        assert choose(True, ["avx2"], asked="baseline") == "avx2"

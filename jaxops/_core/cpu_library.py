@@ -3,31 +3,48 @@
 import ctypes
 import functools
 import os
+import warnings
 
 import jax
 
 from jaxops._core.backends import Kernel, Options
-from jaxops._core.libraries import open_library, register_kernels
+from jaxops._core.libraries import find_library, open_library, register_kernels
+
+_BUILD_THEM_ALL = "an install with JAXOPS_EVERY_INSTRUCTION_SET=1 serves every processor"
+
+
+def _supported_instruction_sets() -> list[str]:
+    return ["baseline", "avx2"] if open_library("probe").jaxops_supports_avx2() else ["baseline"]
 
 
 def instruction_sets() -> list[str]:
-    """The builds of the kernels that this processor can run, the fastest last."""
-    return ["baseline", "avx2"] if open_library("baseline").jaxops_supports_avx2() else ["baseline"]
+    """The installed builds of the kernels that this processor can run, the fastest last."""
+    return [name for name in _supported_instruction_sets() if find_library(name)]
 
 
-def _chosen_instruction_set() -> str:
-    available = instruction_sets()
-    chosen = os.environ.get("JAXOPS_INSTRUCTION_SET") or available[-1]
-    if chosen not in available:
-        raise ValueError(f"JAXOPS_INSTRUCTION_SET is {chosen!r}; this machine has {available}")
-    return chosen
+@functools.cache
+def _chosen_library() -> ctypes.CDLL:
+    supported, installed = _supported_instruction_sets(), instruction_sets()
+    asked = os.environ.get("JAXOPS_INSTRUCTION_SET")
+    if asked and asked not in supported:
+        raise ValueError(f"JAXOPS_INSTRUCTION_SET is {asked!r}; this machine has {supported}")
+    if not installed:
+        raise OSError(f"they were built for another processor ({_BUILD_THEM_ALL})")
+    if asked and asked not in installed:
+        warnings.warn(
+            f"JAXOPS_INSTRUCTION_SET is {asked!r}, but only {installed[-1]!r} was built, so jaxops "
+            f"uses that ({_BUILD_THEM_ALL}).",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return open_library(asked if asked and asked in installed else installed[-1])
 
 
 @functools.cache
 def load_failure() -> str | None:
     """Register the kernels once. Returns why that failed, or None."""
     try:
-        library = open_library(_chosen_instruction_set())
+        library = _chosen_library()
         jax.local_devices(backend="cpu")
         register_kernels(library, "cpu")
     except (OSError, RuntimeError) as error:
@@ -39,7 +56,7 @@ def take_peak_bytes() -> int:
     """The most working memory that the kernels have held since the last call. XLA omits it."""
     if load_failure():
         return 0
-    take = open_library(_chosen_instruction_set()).jaxops_take_peak_bytes
+    take = _chosen_library().jaxops_take_peak_bytes
     take.restype = ctypes.c_int64
     return take()
 

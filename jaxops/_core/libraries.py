@@ -9,13 +9,20 @@ import jax
 from jaxops._core.kernel_call import PARTITIONED_PREFIX
 
 
+def _folders() -> list[str]:
+    """An editable install keeps the sources and the libraries in different folders."""
+    return list(sys.modules["jaxops"].__path__)
+
+
+def find_library(name: str) -> Path | None:
+    paths = (Path(folder, f"libjaxops_{name}.so") for folder in _folders())
+    return next((path for path in paths if path.exists()), None)
+
+
 def open_library(name: str) -> ctypes.CDLL:
-    # An editable install keeps the sources and the libraries in different folders.
-    folders = sys.modules["jaxops"].__path__
-    paths = (Path(folder, f"libjaxops_{name}.so") for folder in folders)
-    path = next((path for path in paths if path.exists()), None)
+    path = find_library(name)
     if path is None:
-        raise OSError(f"there is no compiled library libjaxops_{name}.so in {', '.join(folders)}")
+        raise OSError(f"there is no compiled library libjaxops_{name}.so in {_folders()}")
     return ctypes.CDLL(str(path))
 
 

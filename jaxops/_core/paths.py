@@ -111,8 +111,8 @@ def _is_on_one_device(module: mlir.ModuleContext) -> bool:
 def _warn_once(platform: str, failure: str) -> None:
     warnings.warn(
         f"jaxops runs its slower portable path, as its {platform.upper()} kernels did not load: "
-        f"{failure}. Reinstall it with a compiler present, and with pip's `--no-cache-dir`; to "
-        f"work inside a checkout, install with `pip install -e .`.",
+        f"{failure}. They build on Linux and macOS: reinstall there with GCC or Clang present, and "
+        f"with pip's `--no-cache-dir`. To work inside a checkout, install with `pip install -e .`.",
         RuntimeWarning,
         stacklevel=2,
     )

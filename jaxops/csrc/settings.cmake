@@ -14,8 +14,19 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # The vectors are written out, so -O3 would only lengthen the build.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-# The kernels read the floating-point status flags, which Clang ignores by default.
-string(APPEND CMAKE_CXX_FLAGS " -Wall -Wno-psabi -ffp-contract=fast -fno-math-errno -ftrapping-math")
+string(APPEND CMAKE_CXX_FLAGS " -Wall -Wno-psabi -ffp-contract=fast -fno-math-errno")
+
+# The kernels read the floating-point status flags only if the compiler agrees to keep them. One
+# that cannot, such as Clang before 16 on Arm, warns of this option.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag("-Werror -ftrapping-math" JAXOPS_KEEPS_STATUS_FLAGS)
+if(JAXOPS_KEEPS_STATUS_FLAGS)
+  string(APPEND CMAKE_CXX_FLAGS " -ftrapping-math -DJAXOPS_KEEPS_STATUS_FLAGS")
+else()
+  message(WARNING "This compiler ignores floating-point status flags, so the kernels will always "
+    "take their slower, careful pass. GCC and Clang 16 or later keep the flags.")
+endif()
+
 if(JAXOPS_SANITIZE)
   add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_compile_definitions(JAXOPS_SANITIZE)

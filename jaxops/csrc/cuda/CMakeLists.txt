@@ -1,11 +1,10 @@
 enable_language(CUDA)
 find_package(CUDAToolkit 12 REQUIRED)
 
-add_library(cuda MODULE scan.cu state_space.cu handler.cc ../runtime/call.cc)
-set_target_properties(cuda PROPERTIES PREFIX "libjaxops_" CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF
+add_jaxops_library(cuda scan.cu state_space.cu handler.cc ../runtime/call.cc)
+set_target_properties(cuda PROPERTIES CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF
   CUDA_VISIBILITY_PRESET hidden)
 target_link_libraries(cuda PRIVATE CUDA::cudart_static)
-install(TARGETS cuda LIBRARY DESTINATION jaxops)
 
 # One PTX serves every GPU from 8.0 on. The driver compiles it for those that are not named here.
 set(JAXOPS_CUDA_CODE "sm_80,sm_90" CACHE STRING "The GPUs to compile machine code for")

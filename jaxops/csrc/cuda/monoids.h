@@ -103,7 +103,7 @@ struct RunningLogSumExp : Rule<T> {
   struct Monoid {
     T peak, rest;
     // A finite start makes -inf weigh nothing, with no test for it.
-    JAXOPS_DEVICE static Monoid none() { return {Limits<T>::kLowest, -1}; }
+    JAXOPS_DEVICE static Monoid none() { return {kLowest<T>, -1}; }
     JAXOPS_DEVICE Monoid normalized() const { return *this; }
     JAXOPS_DEVICE Residual absorb(Monoid later) {
       const T share = share_between(peak, later.peak);
@@ -123,7 +123,7 @@ struct RunningLogSumExp : Rule<T> {
   struct Carry {
     T lowest;
     Number sum;
-    JAXOPS_DEVICE static Carry none() { return {Limits<T>::kInfinity, Number::zero()}; }
+    JAXOPS_DEVICE static Carry none() { return {kInfinity<T>, Number::zero()}; }
     JAXOPS_DEVICE Carry normalized() const { return {lowest, sum.normalized()}; }
     JAXOPS_DEVICE Carry joined(Carry other) const {
       const Number share = Number::of(share_between(lowest, other.lowest));

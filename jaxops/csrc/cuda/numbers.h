@@ -2,14 +2,11 @@
 #pragma once
 
 #include <cmath>
-#include <limits>
 
 #include "cuda/block.h"
+#include "runtime/arithmetic.h"
 
 namespace jaxops::gpu {
-
-template <class T>
-using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 
 template <class To, class From>
 JAXOPS_DEVICE To reinterpret(From from) {
@@ -18,15 +15,6 @@ JAXOPS_DEVICE To reinterpret(From from) {
   memcpy(&to, &from, sizeof(To));
   return to;
 }
-
-template <class T>
-struct Limits {
-  static constexpr T kInfinity = std::numeric_limits<T>::infinity();
-  static constexpr T kLowest = std::numeric_limits<T>::lowest();
-  static constexpr T kSmallestNormal = std::numeric_limits<T>::min();
-  static constexpr int kDigits = std::numeric_limits<T>::digits - 1;
-  static constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
-};
 
 template <class T>
 struct Plain {
@@ -58,11 +46,11 @@ struct Extended {
 
   JAXOPS_DEVICE static Extended of(T x) {
     constexpr Bits<T> kField = Bits<T>(2 * kBias + 1) << kDigits, kOne = Bits<T>(kBias) << kDigits;
-    const bool is_subnormal = std::fabs(x) < Limits<T>::kSmallestNormal;
+    const bool is_subnormal = std::fabs(x) < kSmallestNormal<T>;
     const auto bits = reinterpret<Bits<T>>(is_subnormal ? x * T(Bits<T>{1} << kDigits) : x);
     const Bits<T> field = bits & kField;
-    const T exponent = reinterpret<T>(field >> kDigits | reinterpret<Bits<T>>(kRounder)) -
-                       (is_subnormal ? kRounder + kBias + kDigits : kRounder + kBias);
+    const T exponent = reinterpret<T>(field >> kDigits | reinterpret<Bits<T>>(kRounder<T>)) -
+                       (is_subnormal ? kRounder<T> + kBias + kDigits : kRounder<T> + kBias);
     return {field == kField ? x : reinterpret<T>((bits ^ field) | kOne),
             x == 0 ? kZeroExponent : exponent};
   }
@@ -105,10 +93,8 @@ struct Extended {
   }
 
  private:
-  static constexpr int kDigits = Limits<T>::kDigits, kBias = Limits<T>::kBias;
+  static constexpr int kDigits = kMantissaBits<T>, kBias = kExponentBias<T>;
   static constexpr T kZeroExponent = -1e27;
-  // Adding this leaves a whole number in the low bits of the mantissa.
-  static constexpr T kRounder = T(1.5) * (Bits<T>{1} << kDigits);
 
   JAXOPS_DEVICE bool is_zero() const { return exponent < kZeroExponent / 2; }
   JAXOPS_DEVICE T live() const { return is_zero() ? 0 : mantissa; }
@@ -116,7 +102,7 @@ struct Extended {
     return std::fmin(std::fmax(power, T(1 - kBias)), T(kBias));
   }
   JAXOPS_DEVICE static T power_of_two(T power) {
-    return reinterpret<T>(reinterpret<Bits<T>>(power + (kRounder + kBias)) << kDigits);
+    return reinterpret<T>(reinterpret<Bits<T>>(power + (kRounder<T> + kBias)) << kDigits);
   }
 };
 

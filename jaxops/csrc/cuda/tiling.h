@@ -10,11 +10,10 @@
 #include <algorithm>
 
 #include "cuda/block.h"
+#include "runtime/arithmetic.h"
 #include "runtime/view.h"
 
 namespace jaxops::gpu {
-
-constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 struct Tiling {
   // With fewer blocks than this, a large GPU has idle multiprocessors.
@@ -24,10 +23,10 @@ struct Tiling {
       : outer(view.outer),
         length(view.length),
         inner(view.inner),
-        strips(divide_up(inner, 1 << column_bits)),
+        strips(ceil_div(inner, 1 << column_bits)),
         column_bits(column_bits),
-        slot_bits(bits_for(divide_up(length, steps), kThreadBits - column_bits)),
-        tiles(std::max<int64_t>(1, divide_up(length, steps << slot_bits))),
+        slot_bits(bits_for(ceil_div(length, steps), kThreadBits - column_bits)),
+        tiles(std::max<int64_t>(1, ceil_div(length, steps << slot_bits))),
         is_split(is_split && tiles > 1) {}
 
   // Narrower strips make more blocks and leave fewer lanes idle, and eight floats still fill a
@@ -45,7 +44,7 @@ struct Tiling {
 
   int64_t blocks() const {
     const int64_t bundles = checked_product({outer, strips, is_split ? tiles : 1});
-    return divide_up(bundles, kThreads >> (column_bits + slot_bits));
+    return ceil_div(bundles, kThreads >> (column_bits + slot_bits));
   }
 
   int64_t outer, length, inner, strips;

@@ -13,22 +13,32 @@ constexpr bool kHasPlainFloat32 = false;
 constexpr bool kHasPlainFloat32 = true;  // an instance that need not ask how arrays are stored
 #endif
 
+#ifdef JAXOPS_KEEPS_STATUS_FLAGS
+constexpr bool kKeepsStatusFlags = true;
+#else
+constexpr bool kKeepsStatusFlags = false;  // so nothing can tell that a quick pass went wrong
+#endif
+
 template <class Stored, int N, template <class> class RuleFor, class F>
 void run_carefully_if_needed(const Call& call, F& kernel) {
   using Quick = Math<Stored, N, false>;
+  using Careful = Math<std::conditional_t<Quick::kIsDouble, double, AnyFloat32>, N, true>;
   using Rule = RuleFor<Quick>;
-  constexpr bool kMayUnderflow = !Quick::kIsDouble && !Rule::kFactors.empty();
-  int hazards = kMayUnderflow ? Rule::kHazards & ~FE_UNDERFLOW : Rule::kHazards;
-  Team team(call.pool, hazards);
-  kernel(Quick(), team);
-  if constexpr (Rule::kHazards != kNoHazards) {
+  if constexpr (Rule::kHazards == kNoHazards || !kKeepsStatusFlags) {
+    Team team(call.pool, kNoHazards);
+    kernel(std::conditional_t<Rule::kHazards == kNoHazards, Quick, Careful>(), team);
+  } else {
+    constexpr bool kMayUnderflow = !Quick::kIsDouble && !Rule::kFactors.empty();
+    int hazards = kMayUnderflow ? Rule::kHazards & ~FE_UNDERFLOW : Rule::kHazards;
+    Team team(call.pool, hazards);
+    kernel(Quick(), team);
     if (kMayUnderflow && (team.raised() & FE_UNDERFLOW) &&
         underflow_can_show(call, Rule::kFactors, Rule::kZeroErasesNan)) {
       hazards |= FE_UNDERFLOW;
     }
     if (team.raised() & hazards) {
       Team careful = team.for_careful_pass(hazards);
-      kernel(Math<std::conditional_t<Quick::kIsDouble, double, AnyFloat32>, N, true>(), careful);
+      kernel(Careful(), careful);
     }
   }
 }

@@ -26,13 +26,4 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_handler, jaxops::handle<jaxops::Cpu>,
 
 extern "C" int64_t jaxops_take_peak_bytes() { return jaxops::take_peak_bytes(); }
 
-extern "C" int jaxops_supports_avx2() {
-#ifdef __x86_64__
-  // Every processor with these two also converts float16.
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  return 0;
-#endif
-}
-
 #pragma GCC visibility pop

@@ -4,8 +4,11 @@
 #include <atomic>
 #include <condition_variable>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <thread>
+
+#include "runtime/arithmetic.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -134,14 +137,13 @@ void Team::run_job(int64_t count, int hazards, int* raised_by_task,
 void Team::run_ranges(int64_t count, int64_t cost,
                       const std::function<void(int64_t, int64_t)>& task) {
   const int64_t size = range_size(cost);
-  run((count + size - 1) / size,
-      [&](int64_t i) { task(i * size, std::min(count, (i + 1) * size)); });
+  run(ceil_div(count, size), [&](int64_t i) { task(i * size, std::min(count, (i + 1) * size)); });
 }
 
 void Team::run_independent(int64_t count, int64_t cost,
                            const std::function<void(int64_t, int64_t)>& task) {
   const int64_t size = range_size(cost);
-  raised_by_task_.assign((count + size - 1) / size, 0);
+  raised_by_task_.assign(ceil_div(count, size), 0);
   run_job(raised_by_task_.size(), kNoHazards, raised_by_task_.data(), [&](int64_t i) {
     if (is_repeated_.empty() || is_repeated_.at(i)) task(i * size, std::min(count, (i + 1) * size));
   });

@@ -5,8 +5,6 @@
 
 namespace jaxops {
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // A row of `width` columns as whole vectors. The last one overlaps the one before, and
 // computes the same values for the columns that they share, so no access needs a mask. A narrower
 // row is one vector, which only a Flexible pointer can read.

@@ -5,13 +5,12 @@
 
 namespace jaxops {
 
-template <class T>
-constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
-template <class T>
-constexpr int kExponentBias = std::numeric_limits<T>::max_exponent - 1;
-// Adding this leaves the nearest whole number in the low bits of the mantissa.
-template <class T>
-constexpr T kRounder = T{1.5} * (Bits<T>{1} << kMantissaBits<T>);
+// Whether a * b + c is sure to be rounded once. Clang fuses nothing while it keeps status flags.
+#if defined(__FMA__) && defined(__OPTIMIZE__) && !defined(__clang__)
+constexpr bool kFusesProducts = true;
+#else
+constexpr bool kFusesProducts = false;
+#endif
 
 constexpr double kLn2 = 0.693147180559945309417;
 

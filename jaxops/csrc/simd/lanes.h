@@ -10,6 +10,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "runtime/arithmetic.h"
+
 // A JAXOPS_LOOP has all that it calls inlined. GCC's `flatten` does that alone, and stops short at
 // an `always_inline`; Clang's reaches one call deep. Sanitized builds would take too long with it.
 #if defined(JAXOPS_SANITIZE)
@@ -27,19 +29,10 @@ namespace jaxops {
 
 #ifdef __AVX2__
 constexpr int kVectorBytes = 32;
-constexpr bool kFusesProducts = true;  // whether a * b + c is rounded once
 #else
 constexpr int kVectorBytes = 16;
-constexpr bool kFusesProducts = false;
 #endif
 constexpr int kLanes = kVectorBytes / sizeof(float);
-
-template <class T>
-using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-template <class T>
-constexpr T kInfinity = std::numeric_limits<T>::infinity();
-template <class T>
-constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
 
 template <class T, int kWidth>
 struct RegisterOf {
