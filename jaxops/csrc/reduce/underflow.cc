@@ -31,20 +31,21 @@ struct Growth : Reducer<Math<AnyFloat32, kLanes, false>> {
   std::atomic<bool>* is_harmful;
 };
 
-JAXOPS_LOOP bool has_nan(const Flexible<const float> values, int64_t count) {
+JAXOPS_LOOP bool has_non_finite(const Flexible<const float> values, int64_t count) {
+  const auto is_non_finite = [](const auto& x) { return ~(abs(x) < kInfinity<float>); };
   Lanes<uint32_t, kLanes> found = 0;
   int64_t at = 0;
   for (; at + kLanes <= count; at += kLanes) {
     prefetch_near(values + at, kPrefetchBytes);
-    found = found | is_nan(load<kLanes>(values + at));
+    found = found | is_non_finite(load<kLanes>(values + at));
   }
-  for (; at < count; ++at) found = found | is_nan(load<1>(values + at))[0];
+  for (; at < count; ++at) found = found | is_non_finite(load<1>(values + at))[0];
   return any(found);
 }
 
 }  // namespace
 
-bool underflow_can_show(const Call& call, std::string_view factors, bool zero_erases_nan) {
+bool underflow_can_show(const Call& call, std::string_view factors, bool zero_erases) {
   Team team(call.pool, kNoHazards);
   std::atomic<bool> is_harmful{false};
 
@@ -58,10 +59,10 @@ bool underflow_can_show(const Call& call, std::string_view factors, bool zero_er
   run_slices(team, growth, view);
 
   for (const Buffer& operand : call.operands) {
-    if (!zero_erases_nan || is_harmful) break;
+    if (!zero_erases || is_harmful) break;
     const auto values = pointer_to<Flexible<const float>>(operand, operand.leading(0));
     team.run_ranges(operand.leading(0), 1, [&](int64_t first, int64_t last) {
-      if (has_nan(values + first, last - first)) is_harmful = true;
+      if (has_non_finite(values + first, last - first)) is_harmful = true;
     });
   }
   return is_harmful;

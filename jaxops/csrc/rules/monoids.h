@@ -27,7 +27,7 @@ struct Monoid {
   static Number seed(const typename M::X&) { return 0.0; }
   static Number amplify(const Number& gain, const Number& carry) { return M::product(gain, carry); }
   static constexpr std::string_view kFactors = "";  // these three as in a reducer
-  static constexpr bool kZeroErasesNan = false, kIsRare = false;
+  static constexpr bool kZeroErases = false, kIsRare = false;
 };
 
 template <class M>
@@ -132,7 +132,7 @@ struct Recurrence : Monoid<M> {
   static constexpr std::string_view kSequenceInput = "initial";
   static constexpr int kHazards = kRangeHazards;
   static constexpr std::string_view kFactors = "a";
-  static constexpr bool kZeroErasesNan = true;
+  static constexpr bool kZeroErases = true;
   using State = Number;
   using Residual = Number;  // the state before this step
   static State start(const X& initial) { return M::up(initial); }

@@ -42,7 +42,7 @@ struct Reducer {
   static constexpr int kIfDouble = M::kIsDouble ? kRangeHazards : kNoHazards;
   // The operand, if any, of a running product. See runtime/underflow.h.
   static constexpr std::string_view kFactors = "";
-  static constexpr bool kZeroErasesNan = false;
+  static constexpr bool kZeroErases = false;
   static constexpr typename M::T kDropped = 0;  // the output of an element in no group
   static constexpr bool kFillsDropped = true;
   // Whether `needs_care` takes what `map` does, and says where its output will not do.

@@ -33,7 +33,7 @@ void run_carefully_if_needed(const Call& call, F& kernel) {
     Team team(call.pool, hazards);
     kernel(Quick(), team);
     if (kMayUnderflow && (team.raised() & FE_UNDERFLOW) &&
-        underflow_can_show(call, Rule::kFactors, Rule::kZeroErasesNan)) {
+        underflow_can_show(call, Rule::kFactors, Rule::kZeroErases)) {
       hazards |= FE_UNDERFLOW;
     }
     if (team.raised() & hazards) {

@@ -82,7 +82,7 @@ JAXOPS_INLINE Extended<N> erasing_product(const Extended<N>& a, const Extended<N
   const auto erased = (a.mantissa == 0) | ((b.mantissa == 0) & ~is_nan(a.mantissa));
   return {zero_unless(~erased, a.mantissa * b.mantissa), a.exponent + b.exponent};
 }
-// In doubles, zero times infinity raises a flag, and the kernel starts again.
+// In doubles, an infinite `a` times zero raises a flag, and the kernel starts again.
 template <int N>
 JAXOPS_INLINE Doubles<N> erasing_product(const Doubles<N>& a, const Doubles<N>& b) {
   return zero_unless(a != 0, a * b);
