@@ -49,6 +49,7 @@ _CONTROL_FLOW = ("conditional", "while", "call")
 @dataclasses.dataclass(frozen=True)
 class Counts:
     launches: int
+    kernels: list[str]  # the CUDA kernels of jaxops among them
     branches: int  # conditionals and loops, whose insides are not counted
     bytes_moved: int  # the operands and results of each launch
     largest_array: int  # in elements, of those that a launch writes
@@ -96,6 +97,7 @@ def count(function: Callable[..., Any], *arrays: Any) -> Counts:
     launches = [line for line in instructions if line[2] not in _BOOKKEEPING]
     return Counts(
         launches=len(launches),
+        kernels=sorted(re.findall(r'custom_call_target="jaxops_cuda_(\w+)"', compiled.as_text())),
         branches=sum(opcode in _CONTROL_FLOW for _, _, opcode, _ in launches),
         bytes_moved=sum(
             sizes[buffer]

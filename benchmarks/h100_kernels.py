@@ -4,7 +4,6 @@ It needs no GPU. It fails if XLA does not know a kernel, or adds copies around o
 """
 
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxops
-from benchmarks.gpu_compiler import compile_for_h100, count
+from benchmarks.gpu_compiler import count
 from benchmarks.measure import with_gradients
 from benchmarks.report import table
 
@@ -51,11 +50,12 @@ def _with_gradients(case: Case) -> tuple[Callable[..., Any], list[Any]]:
 
 def _row(case: Case) -> list[str]:
     function, arrays = _with_gradients(case)
-    text = compile_for_h100(function, *arrays).as_text()
-    calls = sorted(re.findall(r'custom_call_target="jaxops_cuda_(\w+)"', text))
     name, counts = case.op.removeprefix("segment_"), count(function, *arrays)
-    others = counts.launches - len(calls)
-    faults = {"calls": calls != [name, f"{name}_bp"], "launches": others > case.most_others}
+    others = counts.launches - len(counts.kernels)
+    faults = {
+        "calls": counts.kernels != [name, f"{name}_bp"],
+        "launches": others > case.most_others,
+    }
     return [
         f"`{case.op}`",
         case.label,

@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 import socket
@@ -50,6 +51,21 @@ def value_and_vjp(function, sample, grad=None, **options):
         return output, pull(random_like(output) if grad is None else grad)[0]
 
     return jax.jit(run)
+
+
+def check_kernel_against_float64(record, sample, dtypes=("float32", "float64")):
+    """The value and gradients in each dtype, beside plain JAX's on the same numbers."""
+    sample = sample.astype(dtypes[0])
+    double = sample.astype("float64")
+    grad = random_like(
+        jax.eval_shape(functools.partial(record.op, **sample.options), **sample.arrays)
+    )
+    wide_grad = jax.tree.map(np.float64, grad)
+    expected = value_and_vjp(record.plain, double, wide_grad)(*split(double))
+    for dtype in dtypes:
+        typed, cotangent = (double, wide_grad) if dtype == "float64" else (sample, grad)
+        run = value_and_vjp(record.op, typed, cotangent, implementation="native")
+        assert_close(run(*split(typed)), expected, TOLERANCE[dtype])
 
 
 def optimised(function, *args):

@@ -13,7 +13,14 @@ from hypothesis import strategies as st
 import jaxops
 from jaxops._core import kernel_call
 from tests import cuda_mode
-from tests.helpers import TOLERANCE, assert_close, kernel_calls, random_like, split, value_and_vjp
+from tests.helpers import (
+    assert_close,
+    check_kernel_against_float64,
+    kernel_calls,
+    random_like,
+    split,
+    value_and_vjp,
+)
 from tests.records import BY_NAME, Sample, state_space
 
 pytestmark = pytest.mark.skipif(not cuda_mode.SETTING, reason="JAXOPS_TEST_CUDA is not set")
@@ -50,25 +57,13 @@ def scan_sample(name, view, exclusive, reverse, seed=0):
     return Sample(data=data, segment_ids=starts.cumsum(1, np.int32), **options)
 
 
-def check_against_float64(name, sample, dtypes=("float32", "float64")):
-    record, sample = BY_NAME[name], sample.astype(dtypes[0])
-    double = sample.astype("float64")
-    grad = random_like(
-        jax.eval_shape(functools.partial(record.op, **sample.options), **sample.arrays)
-    )
-    wide_grad = jax.tree.map(np.float64, grad)
-    expected = value_and_vjp(record.plain, double, wide_grad)(*split(double))
-    for dtype in dtypes:
-        typed, cotangent = (double, wide_grad) if dtype == "float64" else (sample, grad)
-        run = value_and_vjp(record.op, typed, cotangent, implementation="native")
-        assert_close(run(*split(typed)), expected, TOLERANCE[dtype])
-
-
 @pytest.mark.parametrize("plan", VIEWS)
 @pytest.mark.parametrize("name", SCANS)
 def test_each_plan_against_plain_jax_in_float64(name, plan, x64):
     turn = list(VIEWS).index(plan) + SCANS.index(name)
-    check_against_float64(name, scan_sample(name, VIEWS[plan], turn % 2 == 1, turn % 4 > 1))
+    check_kernel_against_float64(
+        BY_NAME[name], scan_sample(name, VIEWS[plan], turn % 2 == 1, turn % 4 > 1)
+    )
 
 
 @given(data=st.data())
@@ -78,7 +73,7 @@ def test_any_shape_format_and_direction(data):
     name = data.draw(st.sampled_from(SCANS))
     dtype = data.draw(st.sampled_from(["float32", "bfloat16", "float16"]))
     with jax.enable_x64():
-        check_against_float64(name, scan_sample(name, view, *flags), [dtype])
+        check_kernel_against_float64(BY_NAME[name], scan_sample(name, view, *flags), [dtype])
 
 
 # (batch, length, channels, states)
@@ -94,7 +89,7 @@ def test_each_plan_of_the_selective_scan(sizes, is_packed, x64):
         sample = sample.replace(segment_ids=ids, initial=rng.standard_normal(sizes[2:]))
     else:  # so that a state outlasts many tiles
         sample = sample.replace(a=sample.arrays["a"] / 300)
-    check_against_float64("selective_scan", sample)
+    check_kernel_against_float64(BY_NAME["selective_scan"], sample)
 
 
 @pytest.mark.parametrize("plan", list(VIEWS)[1:7])
@@ -133,7 +128,7 @@ def test_gates_are_read_where_they_lie_however_they_broadcast(x64):
         a = rng.uniform(0.5, 1, np.where(kept, shape, 1))
         initial = rng.standard_normal(np.delete(a.shape, 2))
         sample = Sample(a=a, b=rng.standard_normal(shape), initial=initial, axis=2, reverse=kept[1])
-        check_against_float64("linear_recurrence", sample, ["float32"])
+        check_kernel_against_float64(BY_NAME["linear_recurrence"], sample, ["float32"])
         text = value_and_vjp(jaxops.linear_recurrence, sample).lower(*split(sample)).as_text()
         passed = f": (tensor<{'x'.join(map(str, a.shape))}xf64>"
         assert {passed in line for line in text.splitlines() if kernel_calls(line)} == {True}

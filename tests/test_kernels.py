@@ -10,7 +10,13 @@ import pytest
 
 import jaxops
 from jaxops._core import cpu_library
-from tests.helpers import assert_close, random_like, run_python, split, value_and_vjp
+from tests.helpers import (
+    assert_close,
+    check_kernel_against_float64,
+    run_python,
+    split,
+    value_and_vjp,
+)
 from tests.records import BY_NAME, WITH_KERNELS, Sample, each, state_space
 
 # (outer, length, inner), scanned or reduced along the middle axis.
@@ -108,16 +114,7 @@ def large_samples(record):
 def test_large_shapes_against_plain_jax_in_float64(record, x64):
     for sample in large_samples(record):
         print(jax.tree.map(np.shape, sample.arrays), sample.options)
-        sample = sample.astype("float32")
-        grad = random_like(
-            jax.eval_shape(lambda a, s=sample: record.op(**a, **s.options), sample.arrays)
-        )
-        double = sample.astype("float64")
-        expected = value_and_vjp(record.plain, double, grad.astype(float))(*split(double))
-        for typed, tolerance in [(sample, 1e-5), (double, 1e-9)]:
-            cotangent = grad.astype(next(iter(typed.floats.values())).dtype)
-            run = value_and_vjp(record.op, typed, cotangent, implementation="native")
-            assert_close(run(*split(typed)), expected, tolerance)
+        check_kernel_against_float64(record, sample)
 
 
 @pytest.mark.parametrize("view", [view for view in VIEWS if view[1] > 1])

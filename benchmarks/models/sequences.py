@@ -60,6 +60,11 @@ def _gated_rnn() -> Model:
     return Model("Gated RNN", "two layers of 128, batch 16, 1024 steps", make, ours, plain)
 
 
+def _mean_cross_entropy(logsumexp: Step, logits: Array, labels: Array) -> Array:
+    chosen = jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
+    return (logsumexp(logits, -1) - chosen).mean()
+
+
 def _transformer() -> Model:
     """Nearly all of its time goes to matmuls, so jaxops has little to gain."""
 
@@ -77,9 +82,7 @@ def _transformer() -> Model:
             attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, 2), is_causal=True)
             x += dense(attended.reshape(x.shape), *mix)
             x += dense(jax.nn.gelu(dense(jax.nn.standardize(x), *widen)), *narrow)
-        logits = dense(jax.nn.standardize(x), *head)
-        chosen = jnp.take_along_axis(logits, tokens[:, 1:, None], -1)[..., 0]
-        return (logsumexp(logits, -1) - chosen).mean()
+        return _mean_cross_entropy(logsumexp, dense(jax.nn.standardize(x), *head), tokens[:, 1:])
 
     def step(dense: Step, logsumexp: Step, clip: Step) -> Step:
         return lambda *arrays: clip(jax.grad(partial(loss, dense, logsumexp))(*arrays), 1.0)
@@ -97,10 +100,7 @@ def _output_layer() -> Model:
         return [(dense_layers(rng, 64, 16_384), hidden), words]
 
     def loss(logsumexp: Step, params: Any, words: Array) -> Array:
-        logits = perceptron(*params)
-        return (
-            logsumexp(logits, -1) - jnp.take_along_axis(logits, words[:, None], -1)[:, 0]
-        ).mean()
+        return _mean_cross_entropy(logsumexp, perceptron(*params), words)
 
     def by_log_softmax(params: Any, words: Array) -> Array:
         return jax.vmap(cross_entropy)(perceptron(*params), words).mean()
