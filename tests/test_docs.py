@@ -48,10 +48,19 @@ def test_quoted_cpp_is_in_the_source():
     assert quoted in source
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
-    links = [p.parent / to for p in PAGES for to in re.findall(r"\]\(([\w./-]+)\)", p.read_text())]
+    link = re.compile(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
+    links = [
+        (p.parent / (to or p.name), at) for p in PAGES for to, at in link.findall(p.read_text())
+    ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    assert [to for to, _ in links if not to.exists()] == []
+    assert [(to, at) for to, at in links if at and at not in anchors(to)] == []
 
 
 def test_the_reference_has_each_name_with_its_signature():
