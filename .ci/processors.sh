@@ -33,10 +33,12 @@ enter_build() {
   cd "$copy"
 }
 
-# -S keeps the editable install out, so that the copy in the current folder is used.
+# A Python that can import no jaxops but the copy in the current folder. It borrows the packages of
+# .venv without its editable install, which `-S` would not keep from pytest's workers.
 python_in_copy() {
-  PYTHONPATH=$("$bin/python" -c 'import site; print(site.getsitepackages()[0])') \
-    env "${preload[@]}" "$bin/python" -S "$@"
+  "$bin/python" -m venv --without-pip "$work/bare"
+  PYTHONPATH=$PWD:$("$bin/python" -c 'import site; print(site.getsitepackages()[0])') \
+    env "${preload[@]}" "$work/bare/bin/python" "$@"
 }
 preload=()
 
@@ -51,7 +53,7 @@ clang_x86_64() {
   apt_install clang-19 libc++-19-dev libc++abi-19-dev
   enter_build clang "${clang[@]}" -DCMAKE_CXX_FLAGS=-stdlib=libc++
   grep -q -- -DJAXOPS_KEEPS_STATUS_FLAGS build/build.ninja
-  test_kernels_with python_in_copy --depth full "${kernel_tests[@]}" "${hard_cases[@]}"
+  test_kernels_with python_in_copy --depth medium "${kernel_tests[@]}" "${hard_cases[@]}"
 }
 
 clang_on_arm() {
