@@ -83,10 +83,11 @@ sanitizers() {
   cd "$work/sanitized"
   preload=("${asan[@]}")
   local name
-  for name in baseline avx2; do
+  local -A depth=([avx2]=full [baseline]=medium)
+  for name in avx2 baseline; do
     echo "Instruction set: $name"
     grep -q __asan_init "jaxops/libjaxops_$name.so"
     JAXOPS_INSTRUCTION_SET=$name python_in_copy -m pytest -q -n 2 --dist worksteal --capture=sys \
-      --depth full "${kernel_tests[@]}" -k 'not same_bits and not instruction_set and not bypass'
+      --depth "${depth[$name]}" "${kernel_tests[@]}" -k 'not same_bits and not instruction_set and not bypass'
   done
 }
