@@ -48,8 +48,15 @@ wheel_for_x86_64() {
   enter_tests_alone
   "$python" -c 'import jaxops; assert jaxops.has_native_kernels("cuda")'
   test_kernels_with "$python" --depth medium tests/test_kernels.py "${hard_cases[@]}"
-  # This processor would stop at the first AVX2 instruction.
+  without_avx2 "${wheel[0]}"
+}
+
+# This processor would stop at the first AVX2 instruction, so it cannot run the newest jaxlib.
+without_avx2() {
+  local python=$work/without_avx2/bin/python
   apt_install qemu-user-static
+  "$bin/uv" venv -q --python "$bin/python" "$work/without_avx2"
+  "$bin/uv" pip install -q --compile-bytecode --python "$python" "$1" {jax,jaxlib}=="$oldest_jax"
   qemu-x86_64-static -cpu SandyBridge "$python" -c '
 import jaxops
 assert jaxops.cumprod([2.0, 3.0], implementation="native").tolist() == [2, 6]' 2>"$work/old.log" ||
