@@ -91,13 +91,14 @@ def count(function: Callable[..., Any], *arrays: Any) -> Counts:
     compiled = compile_for_h100(function, *arrays)
     seconds = time.process_time() - start
 
-    entry = compiled.as_text().partition("\nENTRY ")[2].partition("\n}")[0]
+    text = compiled.as_text()
+    entry = text.partition("\nENTRY ")[2].partition("\n}")[0]
     instructions = re.findall(r"(%\S+) = (.+?) ([a-z-]+)\((.*?)\)", entry)
     sizes = {name: sum(map(math.prod, _arrays_in(type_))) for name, type_, _, _ in instructions}
     launches = [line for line in instructions if line[2] not in _BOOKKEEPING]
     return Counts(
         launches=len(launches),
-        kernels=sorted(re.findall(r'custom_call_target="jaxops_cuda_(\w+)"', compiled.as_text())),
+        kernels=sorted(re.findall(r'custom_call_target="jaxops_cuda_(\w+)"', text)),
         branches=sum(opcode in _CONTROL_FLOW for _, _, opcode, _ in launches),
         bytes_moved=sum(
             sizes[buffer]
