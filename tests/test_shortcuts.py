@@ -7,7 +7,14 @@ import pytest
 
 import jaxops
 from tests import numpy_ops
-from tests.helpers import assert_close, kernel_calls, random_like, split, value_and_vjp
+from tests.helpers import (
+    assert_close,
+    check_kernel_against_float64,
+    kernel_calls,
+    random_like,
+    split,
+    value_and_vjp,
+)
 from tests.records import ALIASES, BY_NAME, WITH_KERNELS, Sample, each
 
 inf, nan = np.inf, np.nan
@@ -161,11 +168,8 @@ def test_the_careful_pass_repeats_the_right_tasks():
 )
 def test_narrow_rows_with_padding(record, width, x64):
     sample = record.realistic
-    sample = sample.replace(data=sample.arrays["data"][:, :width]).astype("float32")
-    ours = value_and_vjp(record.op, sample, implementation="native")(*split(sample))
-    exact = sample.astype(np.float64)
-    grad = random_like(ours[0]).astype(float)
-    assert_close(ours, value_and_vjp(record.plain, exact, grad)(*split(exact)))
+    sample = sample.replace(data=sample.arrays["data"][:, :width])
+    check_kernel_against_float64(record, sample, ["float32"])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
