@@ -30,15 +30,19 @@ enter_build() {
   rm -f "$copy"/jaxops/*.so
   JAXOPS_EVERY_INSTRUCTION_SET=0 build_with_cmake jaxops/csrc "$copy/build" all "${@:2}"
   cp "$copy"/build/*.so "$copy/jaxops"
-  cd "$copy"
+  enter_copy "$copy"
+}
+
+enter_copy() {
+  cd "$1"
+  "$bin/python" -m venv --without-pip .bare
 }
 
 # A Python that can import no jaxops but the copy in the current folder. It borrows the packages of
 # .venv without its editable install, which `-S` would not keep from pytest's workers.
 python_in_copy() {
-  "$bin/python" -m venv --without-pip "$work/bare"
   PYTHONPATH=$PWD:$("$bin/python" -c 'import site; print(site.getsitepackages()[0])') \
-    env "${preload[@]}" "$work/bare/bin/python" "$@"
+    env "${preload[@]}" "$PWD/.bare/bin/python" "$@"
 }
 preload=()
 
@@ -53,7 +57,7 @@ clang_x86_64() {
   apt_install clang-19 libc++-19-dev libc++abi-19-dev
   enter_build clang "${clang[@]}" -DCMAKE_CXX_FLAGS=-stdlib=libc++
   grep -q -- -DJAXOPS_KEEPS_STATUS_FLAGS build/build.ninja
-  test_kernels_with python_in_copy --depth medium "${kernel_tests[@]}" "${hard_cases[@]}"
+  test_kernels_with python_in_copy --depth full "${kernel_tests[@]}" "${hard_cases[@]}"
 }
 
 clang_on_arm() {
@@ -80,14 +84,13 @@ sanitizers() {
   JAXOPS_EVERY_INSTRUCTION_SET=1 "$bin/uv" pip install -q --python "$bin/python" --no-deps --no-cache \
     --target "$work/sanitized" -C cmake.define.JAXOPS_SANITIZE=ON -C install.strip=false .
   cp -r tests pyproject.toml "$work/sanitized"
-  cd "$work/sanitized"
+  enter_copy "$work/sanitized"
   preload=("${asan[@]}")
   local name
-  local -A depth=([avx2]=full [baseline]=medium)
   for name in avx2 baseline; do
     echo "Instruction set: $name"
     grep -q __asan_init "jaxops/libjaxops_$name.so"
     JAXOPS_INSTRUCTION_SET=$name python_in_copy -m pytest -q -n 2 --dist worksteal --capture=sys \
-      --depth "${depth[$name]}" "${kernel_tests[@]}" -k 'not same_bits and not instruction_set and not bypass'
+      --depth full "${kernel_tests[@]}" -k 'not same_bits and not instruction_set and not bypass'
   done
 }
