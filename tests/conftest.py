@@ -45,6 +45,7 @@ def pytest_configure(config):
     gc.set_threshold(100_000, 50, 50)  # tracing makes many objects, and few cycles
     for depth, meaning in DEPTHS.items():
         config.addinivalue_line("markers", f"{depth}: {meaning}")
+    config.addinivalue_line("markers", "slow: left out of the README's five-minute command")
     config.addinivalue_line("markers", "convention: words of a sentence in docs/conventions.md")
     settings.register_profile(
         "seeded",

@@ -174,6 +174,7 @@ def added_by_each(left, right, bound, dtype="float32"):
     return np.array([norm_of(run(where, *arrays)) for where in flags])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_bound_holds_where_tokens_cancel(dtype):
     sizes = 10.0 ** np.arange(12)[:, None, None, None]
@@ -201,6 +202,7 @@ def test_cancelling_tokens_leave_the_other_examples_alone():
     assert norm_of(with_it - without) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_squares_that_overflow_or_underflow(tokens):
     powers = np.array([[30, 0], [0, 30], [17, 17], [-30, 35], [35, -30], [-12, -12], [35, 0]])
@@ -215,11 +217,13 @@ def test_squares_that_overflow_or_underflow(tokens):
     assert_close(result.grads, clipped_sum(grads, 1e-3))
 
 
+@pytest.mark.slow
 def test_cancelling_tokens_whose_sizes_lie_in_opposite_factors():
     left, right = normal(1, 1, 40) * [[1e30], [-1]], normal(1, 1, 50) * [[1e-10], [1e20]]
     assert added_by_each(left, right, 1e-12)[0] <= 1e-12
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**32), st.floats(0, 30), st.floats(0, 8), st.floats(-6, 6))
 def test_no_example_adds_more_than_the_bound(seed, size, depth, bound):
     left = normal(1, 40, seed=seed) * np.array([[1], [1], [-2]]) * 10**size
@@ -227,6 +231,7 @@ def test_no_example_adds_more_than_the_bound(seed, size, depth, bound):
     assert 0 < added_by_each(left[None], right[None], 10**bound)[0] <= 10**bound * (1 + 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["one token", "tied", pytest.param("lookup", marks=medium)])
 @pytest.mark.parametrize("bound", [1.0, np.inf])
 def test_what_is_left_out_or_not_finite_adds_nothing(name, bound):

@@ -79,6 +79,7 @@ def loss_of(function):
     return lambda floats: sum(jnp.sin(y + 1).real.sum() for y in jax.tree.leaves(function(floats)))
 
 
+@pytest.mark.slow
 @pytest.mark.convention("Complex data is taken by", "Norms are real", "Gradients follow JAX's")
 @each(TAKE_COMPLEX, quick=None)
 def test_values_gradients_and_bp_ops(record):
@@ -115,6 +116,7 @@ def test_the_parts_of_odd_and_empty_shapes(record):
         assert_close(record.op(**arrays, **sample.options), expected)
 
 
+@pytest.mark.slow
 @each_op
 def test_forward_mode_second_derivatives_and_vmap(record):
     sample = complex_sample(record.samples[0])
@@ -136,6 +138,7 @@ def test_forward_mode_second_derivatives_and_vmap(record):
     assert_close(*(jax.jit(results, static_argnums=0)(f) for f in both_forms(record, sample)))
 
 
+@pytest.mark.slow
 @each_op
 def test_sharded_and_exported(record):
     sample = complex_sample(record.samples[0])
@@ -187,6 +190,7 @@ def test_a_real_output_refuses_a_complex_grad():
         jaxops.clip_by_norm([1j], 1j)
 
 
+@pytest.mark.slow
 def test_clipped_grad_of_complex_parameters():
     rng = np.random.default_rng(0)
     params = {"gates": turned(rng.uniform(0.5, 1, 6)), "weights": rng.standard_normal((40, 6))}

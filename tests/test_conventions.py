@@ -152,6 +152,7 @@ for path in ("xla", "native"):
 """
 
 
+@pytest.mark.slow
 @convention("On a CPU they count as zero", "The kernels flush them even under")
 @needs_kernels
 def test_subnormals():
@@ -208,6 +209,7 @@ def lowered_for(platform, name):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
+@pytest.mark.slow
 @convention("A GPU adds in float64 as a CPU does", "A TPU adds in float32", "Both multiply in")
 @pytest.mark.skipif(bool(FORMS_OF), reason="every platform is given one platform's forms")
 def test_the_precision_of_each_accelerator():
@@ -264,6 +266,7 @@ OVER_NOTHING = {
 }
 
 
+@pytest.mark.slow
 @convention("| sum, norms,", "| product |", "| mean |", "| variance and stdev", "| max, min |")
 @convention("| logsumexp |", "| argmax, argmin |")
 @each([r for r in BY_COLUMN if not re.search("cum|clip|soft|dot|gather|linear", r.name)], None)

@@ -82,6 +82,7 @@ def test_a_second_eager_call_does_not_trace_or_compile(subject):
         jax.monitoring.unregister_event_duration_listener(listener)
 
 
+@pytest.mark.slow
 @each_subject()
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_disable_jit_and_donation(subject):
@@ -93,6 +94,7 @@ def test_disable_jit_and_donation(subject):
     assert_close(jax.jit(subject.ours, donate_argnums=0)(donated), expected[0])
 
 
+@pytest.mark.slow
 @each([record for record in RECORDS if record.plain])
 def test_debug_nans_raises_no_false_alarm_at_kinks(record):
     """All zeros is a kink of norms, deviations and products, and a tie for extremes."""
@@ -152,6 +154,7 @@ print("cache_hits" in events, "cache_misses" in events)
 """
 
 
+@pytest.mark.slow
 def test_the_persistent_compilation_cache(tmp_path):
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
@@ -161,6 +164,7 @@ def test_the_persistent_compilation_cache(tmp_path):
     assert run_python(CACHED_RUN, **settings).split() == ["True", "False"]
 
 
+@pytest.mark.slow
 def test_under_the_new_custom_vjp_implementation():
     code = "import jax, jaxops; print(jax.hessian(lambda x: jaxops.cumprod([x, x]).sum())(3.0))"
     assert run_python(code, JAX_CUSTOM_VJP3="1").strip() == "2.0"

@@ -24,6 +24,7 @@ def test_a_short_run_learns():
     assert len(re.findall(r"Step time.* ms", output)) == 2
 
 
+@pytest.mark.slow
 def test_help_and_a_bad_flag():
     assert "--steps" in run_python(MAIN, "--help")
     with pytest.raises(AssertionError, match="--steps: must be a whole number"):

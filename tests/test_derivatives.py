@@ -44,6 +44,7 @@ def test_first_derivatives(subject):
     assert_close(together(z), [gradient, jacobian, jacobian])
 
 
+@pytest.mark.slow
 @pytest.mark.convention("and can be differentiated again")
 @each_subject()
 def test_second_derivatives(subject):
@@ -59,6 +60,7 @@ def test_second_derivatives(subject):
     )
 
 
+@pytest.mark.slow
 @each_realistic_subject(quick=("clip_by_norm", "xw_plus_b", "unsorted_segment_max"))
 def test_inside_scan_and_checkpoint(subject):
     """A Hessian-vector product, which takes forward mode, reverse mode and a second derivative."""

@@ -53,6 +53,7 @@ _ONE_OF_EACH_CLASS = [s for s in REALISTIC_OPS if s.name in REPRESENTATIVES]
 _OTHERS = [s for s in REALISTIC_OPS if s.name not in REPRESENTATIVES] + BP_OPS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("subjects", "also_static"),
     [

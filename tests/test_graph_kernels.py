@@ -49,6 +49,7 @@ def check_scores_and_sums(x, y, sources, targets, weights, **options):
     assert_rounded_once([result, *backward(weights)], [scores, against, along])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
 def test_heads_of_each_width(heads, dtype, x64):
@@ -77,6 +78,7 @@ def test_a_large_graph_with_no_dropped_edge(order):
     assert np.array_equal(jaxops.gather_bp(data, targets, data[sources]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["max", "min", "mean"])
 @pytest.mark.parametrize("heads", [(7, 3), (8, 8), (2, 12)], ids=str)
 def test_each_head_is_an_op_of_its_own(reduction, heads):

@@ -191,6 +191,7 @@ def _ops_with(kind):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.convention(
     "If the result fits the dtype, it comes out",
     "A product and its matching gradients are exactly zero",
@@ -221,6 +222,7 @@ def test_faults_of_reductions(kind, name, x64):
             assert_close(run(x), expected, of_largest=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["max", "min", "norm_max", "logsumexp", "norm2", "stdev"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.skipif(bool(FORMS_OF), reason="only the CPU's forms guard against the CPU's fault")

@@ -90,6 +90,7 @@ def test_lists_of_tracers_and_booleans():
     assert jaxops.reduce_mean(np.array([2**40, 0])) == 2.0**39
 
 
+@pytest.mark.slow
 @pytest.mark.convention("Beside a half type it keeps float32 precision")
 @both_paths
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -129,6 +130,7 @@ def test_a_bp_op_gives_a_list_a_gradient_in_the_half_type_beside_it():
     assert empty == jnp.finfo(x.dtype).min
 
 
+@pytest.mark.slow
 @pytest.mark.convention("So does the `grad` of a bp op")
 @each(WITH_BP, medium=None)
 def test_a_python_grad_is_not_rounded_to_a_half_type(record):

@@ -181,6 +181,7 @@ def digest_of_results(names=ONE_OF_EACH_TEMPLATE, repeats=1):
         return {digest(0), *pool.map(digest, range(repeats - 1))}
 
 
+@pytest.mark.slow
 @pytest.mark.convention("A kernel gives the same bits")
 def test_the_same_bits_under_concurrent_calls_and_on_any_number_of_threads():
     (digest,) = digest_of_results(repeats=9)

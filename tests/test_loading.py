@@ -26,6 +26,7 @@ print(warning.message)
 """
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend():
     code = (
         "import jaxops, jax; jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count())"
@@ -33,6 +34,7 @@ def test_importing_starts_no_backend():
     assert run_python(code).strip() == "3"
 
 
+@pytest.mark.slow
 def test_without_a_library(tmp_path):
     source = Path(jaxops.__file__).parent
     shutil.copytree(source, tmp_path / "jaxops", ignore=shutil.ignore_patterns("*.so"))
@@ -43,6 +45,7 @@ def test_without_a_library(tmp_path):
     assert "no compiled library" in run_python(setup + WITHOUT_KERNELS, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_when_jax_refuses_the_library():
     setup = """
 import jax
@@ -86,6 +89,7 @@ def test_an_unknown_platform_is_refused():
         jaxops.has_native_kernels("gpu")
 
 
+@pytest.mark.slow
 def test_an_unknown_instruction_set_is_refused():
     with pytest.raises(AssertionError, match="JAXOPS_INSTRUCTION_SET is 'mmx'; this machine has"):
         run_python("import jaxops; jaxops.cumsum([1.0, 2.0])", JAXOPS_INSTRUCTION_SET="mmx")

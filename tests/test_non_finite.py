@@ -81,6 +81,7 @@ def test_on_the_portable_path(record):
         check(record, shape, "xla")
 
 
+@pytest.mark.slow
 @each([r for r in BY_COLUMN if r.has_kernel], quick=("reduce_max",))
 def test_on_the_kernels(record):
     for shape in KERNEL_SHAPES:

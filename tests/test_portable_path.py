@@ -18,6 +18,7 @@ from tests.records import DIFFERENTIABLE, each
 COLLECTIVES = r"all-(reduce|gather|to-all)|reduce-scatter|collective-(permute|broadcast)"
 
 
+@pytest.mark.slow
 @each(DIFFERENTIABLE, medium=None)
 def test_no_branch_loop_or_kernel_and_no_64_bit_type_on_a_tpu(record):
     sample = record.realistic.astype("float32")
@@ -91,6 +92,7 @@ def test_a_fused_input_is_not_copied(name, dtype):
     assert compiled.memory_analysis().temp_size_in_bytes < 512 * 512 * 128 / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 7, 8, 9, 64, 65, 600])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_scans_on_each_side_of_a_block(length, reverse):

@@ -35,6 +35,7 @@ def value_and_gradients(function, arrays):
     return output, pull(random_like(output))
 
 
+@pytest.mark.slow
 @both_paths
 @pytest.mark.parametrize("cuts", [range(7), [0, 0, 5, 6]], ids=["step by step", "pieces"])
 def test_pieces_equal_one_call(cuts, implementation):
@@ -112,6 +113,7 @@ def test_no_array_of_time_by_channels_by_states(platform):
     assert max(math.prod(map(int, shape.split("x"))) for shape in shapes) <= 512 * 24 * 2
 
 
+@pytest.mark.slow
 def test_a_symbolic_length():
     arrays, (length,) = arrays_of((2,), 21, 3, 2), jax.export.symbolic_shape("length")
     types = {
@@ -175,6 +177,7 @@ def test_a_packed_scan_along_each_axis_of_the_ids(kind, axis):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_sharded_batch_of_packed_rows_needs_no_collective(kind):
     rng = np.random.default_rng(0)

@@ -122,6 +122,7 @@ _ALONG_ROWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"),
     [(name, AxisType.Explicit) for name in _ALONG_ROWS]

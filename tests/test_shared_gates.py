@@ -78,6 +78,7 @@ def check(layout, dtype, reverse, implementation, seed=0):
     assert_close(results, (h, da.reshape(layout[0]), db, dinitial))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize(
     "dtype",

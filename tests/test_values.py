@@ -106,6 +106,7 @@ def test_a_realistic_size(record):
         assert abs(error) <= TOLERANCE["float32"] * np.linalg.norm(terms)
 
 
+@pytest.mark.slow
 @pytest.mark.convention("An empty sequence names no axis", "The shape of `segment_ids` is a prefix")
 @each(RECORDS)
 def test_float64_on_odd_and_empty_shapes(record, x64):
@@ -113,6 +114,7 @@ def test_float64_on_odd_and_empty_shapes(record, x64):
         check(record, sample, "float64")
 
 
+@pytest.mark.slow
 @pytest.mark.convention(
     "float16, bfloat16, float32 and float64 are kept", "Everything works under strict"
 )

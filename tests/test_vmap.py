@@ -106,6 +106,7 @@ def test_a_shared_weight_builds_no_gradient_for_each_example():
     )
 
 
+@pytest.mark.slow
 @both_paths
 @pytest.mark.parametrize("reduction", ["mean", "max"])
 @pytest.mark.parametrize("inner", [(None, 0, None), (None, None, 0)], ids=str)
