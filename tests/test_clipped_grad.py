@@ -139,6 +139,7 @@ def model(name):
     return loss, {"first": normal(*SQUARE) / 7, "bias": normal(48), "w": normal(*shape, seed=1) / 7}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*USES, *(pytest.param(n, marks=medium) for n in MORE_USES)])
 def test_each_use_of_a_parameter(name):
     loss, params = model(name)

@@ -110,6 +110,7 @@ def large_samples(record):
             yield Sample(data=data(rows, width), segment_ids=ids, num_segments=count, **fill)
 
 
+@pytest.mark.slow
 @each(WITH_KERNELS, quick=ONE_OF_EACH_TEMPLATE)
 def test_large_shapes_against_plain_jax_in_float64(record, x64):
     for sample in large_samples(record):

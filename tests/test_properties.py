@@ -72,6 +72,7 @@ def assert_agree(native, portable, by_kind_alone):
         np.testing.assert_allclose(got, want, 1e-5, 1e-5 * largest)
 
 
+@pytest.mark.slow
 @pytest.mark.convention("The paths agree to rounding")
 @each([r for r in WITH_KERNELS if r.name != "selective_scan"])  # its file has its own
 @given(data=st.data())

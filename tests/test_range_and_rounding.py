@@ -67,6 +67,7 @@ def test_a_running_sum_of_grad_that_overflows_on_the_way(implementation):
     assert_close(dx, np.array([3e38, inf, 3e38]))
 
 
+@pytest.mark.slow
 @both_paths
 @both_dtypes
 @both_widths
@@ -117,6 +118,7 @@ def test_the_tangent_of_a_sum_that_overflows_on_the_way(name, dtype, x64):
     assert_close(tangent.ravel()[-1], np.array(big / (3 if "mean" in name else 1)))
 
 
+@pytest.mark.slow
 @convention("A product that only underflows is not such a zero")
 @both_paths
 @pytest.mark.parametrize("shape", [(16384, 1), pytest.param((2000, 9), marks=pytest.mark.medium)])
@@ -185,6 +187,7 @@ def test_a_dominant_element_keeps_its_gradient_through_clipping(implementation):
     assert_close(dx, np.array([1e-12, -1e-8]), of_largest=0)
 
 
+@pytest.mark.slow
 @both_paths
 def test_the_mean_and_log_sum_exp_of_a_million_rows(implementation):
     ids, options = np.zeros(10**6, int), {"implementation": implementation}

@@ -172,6 +172,7 @@ def test_narrow_rows_with_padding(record, width, x64):
     check_kernel_against_float64(record, sample, ["float32"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("length", range(1, 9))
 def test_scans_of_short_rows_write_only_their_own(length, dtype):
