@@ -37,8 +37,8 @@ def assert_matches_vmap(loss, params, *batch, tolerance=5e-5):
     bound = float(np.median(norms))
     result = jaxops.clipped_grad(loss, bound)(params, *batch)
     assert_close((result.norms, result.losses), (norms, losses), tolerance, of_largest=0)
-    types = jax.tree.map(lambda x: (x.shape, x.dtype), (result.grads, params))
-    assert types[0] == types[1]
+    due = jax.tree.map(lambda x: (x.shape, np.dtype(f"f{max(x.itemsize, 4)}")), params)
+    assert jax.tree.map(lambda x: (x.shape, x.dtype), result.grads) == due
     expected = clipped_sum(grads, bound)
     errors = jax.tree.map(lambda x, y: np.asarray(x, np.float64) - y, result.grads, expected)
     assert norm_of(errors) < tolerance * norm_of(expected)

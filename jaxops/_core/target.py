@@ -6,7 +6,13 @@ A rule never branches on its data: that stops fusion, and makes each device wait
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import jax
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,3 +49,17 @@ def tracing_for(target: Target) -> Iterator[None]:
         yield
     finally:
         _target.reset(token)
+
+
+def traced_once(rule: Rule) -> Rule:
+    """`jax.jit` for a part of a rule that a model's layers repeat. Keyword arguments are static."""
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def cached(target: Target, options: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
+        return rule(*arrays, **dict(options))
+
+    @functools.wraps(rule)
+    def call(*arrays: Any, **options: Any) -> Any:
+        return cached(current_target(), tuple(options.items()), *arrays)
+
+    return cast(Rule, call)

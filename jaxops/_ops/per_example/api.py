@@ -50,18 +50,20 @@ def clipped_grad(loss: Callable[..., Array], clip_value: ArrayLike) -> Callable[
 
     The gradients of matmuls, lookups and convolutions are not formed for each example, so it costs
     about as much as one ordinary gradient. No example adds more than `clip_value`, to float32
-    rounding. One whose norm is not finite adds nothing. It adds no noise, and keeps no privacy
-    budget.
+    rounding, or less than 0.995 of what exact clipping would add. One whose norm is not finite adds
+    nothing. It adds no noise, and keeps no privacy budget.
 
     Args:
-        loss: Any JAX function `loss(params, *example)` that gives a scalar for one example.
+        loss: Any JAX function `loss(params, *example)` that gives a scalar for one example. It may
+            not hold a collective over an outer axis, such as a `psum` under `shard_map`.
         clip_value: A scalar from 0 to inf. It may be traced.
 
     Returns:
         A function `(params, *batch, where=None)`. `params` is a pytree of arrays, and each array in
         `batch` has the examples along axis 0. `where` has a flag for each example, and one that is
         left out adds nothing. The result is the named tuple `(grads, norms, losses)`: the sum in
-        the dtypes of `params`, and each example's norm before clipping, and its loss.
+        the dtypes of `params`, with float32 for half types, and each example's norm before
+        clipping, and its loss.
 
     Example:
         >>> step = jaxops.clipped_grad(lambda w, x: w @ x, 5.0)
@@ -163,7 +165,7 @@ def _clipped_grad(
 
     losses, gradients = jax.vmap(of_one)(batch)
     arrays, layout = jax.tree.flatten(gradients)
-    types = tuple(ArrayType(leaf.shape, leaf.dtype) for leaf in leaves)
+    types = tuple(ArrayType(leaf.shape, compute_dtype(leaf.dtype)) for leaf in leaves)
     options = ClippedSumOptions(layout, types, tuple(map(spec_of, leaves)), spec_of(losses))
     where = jnp.ones_like(losses, bool) if where is None else where
     *sums, norms = _clipped_sum(Request(options, (arrays, bound, where)))

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from jaxops._core.dtypes import is_float
 from jaxops._core.paths import Paths
+from jaxops._ops.per_example.collectives import collective_axes
 from jaxops._ops.per_example.terms import Convolution, Factored, Lookup, Product
 
 
@@ -33,8 +35,19 @@ class Value(NamedTuple):
 def with_factors(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, with a `Value` for each array."""
     jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*args)
+    _refuse_collectives(jaxpr)
     values = _run(jaxpr, [Value(x) for x in jax.tree.leaves(args)])
     return jax.tree.unflatten(jax.tree.structure(results), values)
+
+
+def _refuse_collectives(closed: ClosedJaxpr) -> None:
+    if axes := collective_axes(closed.jaxpr):
+        raise ValueError(
+            f"clipped_grad: the loss or its gradient has a collective over the axis "
+            f"{', '.join(sorted(map(repr, axes)))}, which mixes the examples of several devices or "
+            f"splits one's gradient among them, so the bound would not hold. Shard under jax.jit "
+            f"in place of shard_map, or move the collective out of the loss"
+        )
 
 
 def _run(closed: ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
@@ -99,6 +112,14 @@ def _reshaped(shape: Shape, /, x: Value, *_: Value, **__: Any) -> Factored | Non
 
 def _reshape(shape: Shape, x: Value, *, dimensions: Any, **_: Any) -> Factored | None:
     return _reshaped(shape, x) if dimensions is None else None
+
+
+def _broadcast(shape: Shape, /, x: Value, *, broadcast_dimensions: Shape, **_: Any) -> Factored | None:
+    """One that repeats nothing may still put the axes in another order."""
+    order = tuple(map(int, np.argsort(broadcast_dimensions)))
+    if x.factored is None or x.is_zero:
+        return _reshaped(shape, x)
+    return _reshaped(shape, Value(x.array, x.factored.rearranged(x.array.shape, order)))
 
 
 def _transpose(shape: Shape, x: Value, *, permutation: Shape) -> Factored | None:
@@ -195,7 +216,8 @@ _RULES: dict[str, Callable[..., Factored | None]] = {
     "sub": _subtract,
     "transpose": _transpose,
     "reshape": _reshape,
-    **dict.fromkeys(["broadcast_in_dim", "reduce_sum", "squeeze"], _reshaped),
+    "broadcast_in_dim": _broadcast,
+    **dict.fromkeys(["reduce_sum", "squeeze"], _reshaped),
     **dict.fromkeys(
         ["convert_element_type", "copy", "pvary", "reshard", "sharding_constraint"], _unchanged
     ),

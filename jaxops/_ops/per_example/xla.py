@@ -1,12 +1,16 @@
-"""Measures each example's gradient, whole or in factors, and adds up the scaled gradients.
+"""Scales each example's gradient to the bound, and adds them up.
 
-The bound holds because the very arrays that are measured are then added. An example is scaled by
-its ceiling: its norm, plus all that rounding could hide in that norm or add to the sum.
+An example is scaled by its ceiling: its norm, plus all that rounding could hide in that norm or add
+to the sum. Where tokens cancel, the ceiling can be well above the norm, and would clip too hard.
+Such an example is *in doubt*. It is measured again in float64, if there is that. If it is still in
+doubt, its gradient is formed, and then needs no allowance: what is measured is what is added.
+
+Each step is chosen by the example's own values, so no example changes how another is scaled.
 """
 
 import functools
-import math
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,203 +19,150 @@ from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.dtypes import compute_dtype, is_float, promoted_dtype
-from jaxops._core.target import Target, current_target, tracing_for
-from jaxops._numerics.floats import (
-    computed_once,
-    round_toward_zero,
-    scale_of,
-    sqrt_with_flat_zero,
-)
-from jaxops._numerics.groups import Slices
-from jaxops._numerics.norms import scaled_norm
+from jaxops._core.target import Target, current_target, traced_once, tracing_for
+from jaxops._numerics.floats import has_accumulator, scale_of, to_accumulator
 from jaxops._ops.per_example.contract import ClippedSumOptions
-from jaxops._ops.per_example.terms import Factored
+from jaxops._ops.per_example.gradients import InFactors, gradients_of
+from jaxops._ops.per_example.grams import FINEST_SHARE, Measures, measure
+from jaxops._ops.per_example.scaling import Scaling, joint_norms, norms_of
 
-# By default, GPUs and TPUs round a matmul's operands to about three digits.
-_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+# The norm is off by no more than the ceiling is above it, so an example keeps at least 0.995.
+_LEAST_SHARE_KEPT = 0.9975
 
-# A gradient counts as at least this share of its tokens' sizes. Larger tokens that cancel would
-# round away the other examples' terms in the sum.
+# In the batch's matmul, a gradient counts as at least this share of its tokens' sizes. Larger
+# tokens that cancel would round away the other examples' terms.
 _DEEPEST_CANCELLATION = 2.0**-10
 
 
-def _norms(x: Array, rank: int = 1) -> Array:
-    """The L2 norms over all but the first `rank` axes."""
-    scale, root = scaled_norm([(Slices(x.shape, tuple(range(rank, x.ndim))), x)])
-    return scale * root
+class _Clipping(NamedTuple):
+    """What decides the examples' scales, beside the parameters whose tokens may cancel."""
+
+    other_norms: Array
+    bound: Array
+    where: Array
+
+    def with_others(self, norms: Array) -> Array:
+        return joint_norms([self.other_norms, norms])
+
+    def ceilings(self, measures: Measures) -> Array:
+        least = measures.uncancelled * (_DEEPEST_CANCELLATION / FINEST_SHARE)
+        return jnp.maximum(self.with_others(measures.ceilings), least)
+
+    def ceilings_as_formed(self, measures: Measures) -> Array:
+        """Deeper cancelling leaves mostly rounding, which is not to be scaled up to the bound."""
+        return jnp.maximum(self.with_others(measures.norms), measures.uncancelled)
+
+    def is_in_doubt(self, measures: Measures) -> Array:
+        ceilings, norms = self.ceilings(measures), self.with_others(measures.norms)
+        is_loose = _LEAST_SHARE_KEPT * ceilings > jnp.maximum(norms, self.bound)
+        return self.where & jnp.isfinite(ceilings) & is_loose
 
 
-def _along(values: Array, x: Array) -> Array:
-    """`values`, to broadcast against the leading axes of `x`."""
-    return jnp.expand_dims(values, range(values.ndim, x.ndim))
+def _measure_closely(parts: Sequence[InFactors], clipping: _Clipping) -> Measures:
+    measures = measure(parts, clipping.bound.dtype)
+    if not has_accumulator(clipping.bound):
+        return measures
+    in_doubt = clipping.is_in_doubt(measures)
+
+    def in_float64() -> Measures:
+        closer = measure(parts, np.dtype(np.float64))
+        return jax.tree.map(functools.partial(jnp.where, in_doubt), closer, measures)
+
+    return lax.cond(in_doubt.any(), in_float64, lambda: measures)
 
 
-class _Scaling:
-    """What each example is multiplied by, in two steps because `bound / norm` may underflow."""
+@traced_once
+def _form_each(
+    part: InFactors, chosen: Array, units: Array, factors: Array, total: Array
+) -> tuple[Array, Array]:
+    """Forms the `chosen` examples' gradients one at a time, in their `units`.
 
-    def __init__(self, ceilings: Array, bound: Array, where: Array) -> None:
-        self.is_added = where & jnp.isfinite(ceilings)
-        is_clipped = self.is_added & (ceilings > bound)
-        ceilings = jnp.where(is_clipped, ceilings, 1)
-        self.first = 1 / scale_of(ceilings, ceilings.dtype)
-        second = jnp.where(is_clipped, bound, 1) / (ceilings * self.first)
-        self.second = jnp.where(bound >= 0, second, jnp.nan)  # a traced bound cannot be refused
+    Returns `total` with each added times its factor, and their norms.
+    """
+    numbers = lax.iota(np.int32, chosen.shape[0])
 
-    def apply(self, x: Array) -> Array:
-        kept = jnp.where(_along(self.is_added, x), x, 0)
-        return kept * _along(self.first, x) * _along(self.second, x)
-
-
-class _Whole:
-    """A parameter whose gradient has been formed for each example."""
-
-    def __init__(self, gradients: Array, dtype: np.dtype) -> None:
-        self.gradients = computed_once(gradients.astype(dtype))
-        self.norms = self.ceilings = _norms(self.gradients)
-
-    def sum(self, scaling: _Scaling) -> Array:
-        return scaling.apply(self.gradients).sum(0)
-
-
-class _Tokens(NamedTuple):
-    """One factor, as a power of two for each token times a finite vector near 1."""
-
-    sizes: Array  # zero for a token of zeros, and inf for one that is not finite
-    vectors: Array
-
-    @classmethod
-    def of(cls, x: Array) -> Self:
-        peaks = jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(lax.stop_gradient(x))).max(-1)
-        scales = scale_of(peaks, x.dtype)
-        vectors = jnp.where(jnp.isfinite(x), x * _along(1 / scales, x), 0)
-        # Derivatives pass through a token of zeros, so there it keeps a size.
-        is_plain = jnp.isfinite(peaks) & ((peaks > 0) | current_target().is_differentiated)
-        return cls(computed_once(jnp.where(is_plain, scales, peaks)), computed_once(vectors))
-
-
-class _InFactors:
-    """A parameter whose gradient is left in factors, of `(examples, matrices, tokens, size)`."""
-
-    def __init__(self, gradients: Factored, dtype: np.dtype) -> None:
-        self.layout, self.dtype = gradients, dtype
-        products = jax.vmap(lambda one: one.products(dtype))(gradients)
-        lookups = jax.vmap(lambda one: one.lookups(dtype))(gradients)
-        self.lookups = lookups and jax.vmap(_merge_repeated_ids)(*lookups)
-        self.products = products and (_Tokens.of(products[0]), _Tokens.of(products[1]))
-        if not self.products:
-            self.norms = self.ceilings = _norms(self.lookups[1])
-            return
-
-        left, right = self.products
-        weights = left.sizes * right.sizes
-        if weights.shape[-1] == 1 and not self.lookups:  # nothing can cancel
-            sizes = _norms(left.vectors, 3) * _norms(right.vectors, 3)
-            self.norms = self.ceilings = _norms(sizes * weights)
-            return
-
-        left_gram, right_vectors = _gram(left.vectors), right.vectors
-        if self.lookups:
-            ids, rows = self.lookups[0], _Tokens.of(self.lookups[1][:, None])
-            left_gram = _with_one_hot_tokens(left_gram, left.vectors, ids)
-            right_vectors = jnp.concatenate([right_vectors, rows.vectors], axis=2)
-            weights = jnp.concatenate([weights, rows.sizes], axis=2)
-        self.norms, self.ceilings = _norms_and_ceilings(
-            left_gram, _gram(right_vectors), weights, gradients.matrix_shape
+    def add_next(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        is_pending, total, norms = state
+        # An argmax or a slice would gather a sharded batch.
+        number = jnp.min(numbers, keepdims=True, where=is_pending, initial=np.iinfo(np.int32).max)
+        pick = functools.partial(jnp.take, indices=number, axis=0, mode="clip")
+        gradient = part.formed(pick, pick(units))
+        return (
+            is_pending & (numbers != number),
+            total + gradient * pick(factors)[0],
+            jnp.where(numbers == number, norms_of(gradient[None]), norms),
         )
 
-    def sum(self, scaling: _Scaling) -> Array:
-        total = jnp.zeros(self.layout.matrix_shape, self.dtype)
-        if self.products:
-            (left_sizes, left), (right_sizes, right) = self.products
-            weights = scaling.apply(left_sizes * right_sizes)[..., None]
-            if left.shape[-1] <= right.shape[-1]:
-                total = _einsum("bgtm,bgtn->gmn", left * weights, right)
-            else:
-                total = _einsum("bgtn,bgtm->gnm", right * weights, left).mT
-        if self.lookups:
-            ids, rows = self.lookups
-            total = total[0].at[ids].add(scaling.apply(rows))
-        return self.layout.from_matrices(total)
+    start = chosen, total, jnp.zeros_like(units)
+    return lax.while_loop(lambda state: state[0].any(), add_next, start)[1:]
 
 
-def _merge_repeated_ids(ids: Array, rows: Array) -> tuple[Array, Array]:
-    """One example's distinct ids and the sum of each one's rows, padded with rows of zeros."""
-    distinct, places = jnp.unique(ids, return_inverse=True, size=len(ids), fill_value=0)
-    return distinct, jnp.zeros_like(rows).at[places].add(rows)
+def _add_as_formed(
+    parts: Sequence[InFactors],
+    clipping: _Clipping,
+    measures: Measures,
+    chosen: Array,
+    sums: list[Array],
+) -> tuple[list[Array], Array]:
+    """`sums` with the `chosen` examples added, and the norms with theirs as they were formed.
+
+    One round measures and a second adds, so that only one parameter of one example is held at a
+    time. Both rounds run the same code, which gives the same bits.
+    """
+    units = scale_of(measures.ceilings, measures.ceilings.dtype)  # so that no partial sum overflows
+
+    def run_round(number: Array, state: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+        sums, norms = state
+        ceilings = clipping.ceilings_as_formed(measures._replace(norms=norms))
+        factors = Scaling(ceilings, clipping.bound, chosen & (number == 1)).apply(units)
+        pairs = zip(parts, sums, strict=True)
+        totals, each = zip(*(_form_each(p, chosen, units, factors, x) for p, x in pairs), strict=True)
+        return list(totals), jnp.where(chosen, joint_norms(each) * units, norms)
+
+    return lax.fori_loop(0, jnp.where(chosen.any(), 2, 0), run_round, (sums, measures.norms))
 
 
-def _gram(x: Array) -> Array:
-    return _einsum("bgtm,bgsm->bgts", x, x)
+def _clip_cancelling(
+    parts: Sequence[InFactors], clipping: _Clipping
+) -> tuple[list[Array], Array, Array]:
+    """The clipped sums of parameters whose tokens may cancel, then the norms and the ceilings."""
+    _, bound, where = clipping
+    if current_target().is_differentiated:  # the derivatives are those of exact clipping
+        measures = measure(parts, to_accumulator(bound).dtype)
+        ceilings = clipping.ceilings_as_formed(measures)
+        sums = [part.sum(Scaling(ceilings, bound, where).apply) for part in parts]
+        return sums, clipping.with_others(measures.norms), ceilings
 
-
-def _with_one_hot_tokens(gram: Array, vectors: Array, ids: Array) -> Array:
-    """The Gram matrix of `vectors`, extended by a one-hot vector for each id."""
-    across = jnp.take_along_axis(vectors[:, 0], ids[:, None], axis=2)
-    same = (ids[:, :, None] == ids[:, None]).astype(gram.dtype)
-    return jnp.block([[gram[:, 0], across], [across.mT, same]])[:, None]
-
-
-def _norms_and_ceilings(
-    left: Array, right: Array, weights: Array, matrix_shape: tuple[int, ...]
-) -> tuple[Array, Array]:
-    """From the Gram matrices of the two factors, whose products sum to the squared norm."""
-    unit = scale_of(weights.max(axis=(1, 2)), weights.dtype)
-    weights = weights * _along(1 / unit, weights)
-
-    def outer(x: Array) -> Array:
-        return x[..., None] * x[..., None, :]
-
-    def total(entries: Array) -> Array:
-        # Row by row: as one sum, its rounding could grow with the square of the tokens.
-        return lax.optimization_barrier((entries * outer(weights)).sum(3)).sum(2).sum(1)
-
-    def rounding(terms: int) -> float:
-        """The most that a sum of products can be off, as a share of the sum of their magnitudes."""
-        roundoff = float(jnp.finfo(weights.dtype).eps) / 2
-        return math.expm1((terms + 4) * roundoff)
-
-    (matrices, rows, columns), tokens = matrix_shape, weights.shape[-1]
-    left_norms, right_norms = (sqrt_with_flat_zero(jnp.diagonal(x, 0, 2, 3)) for x in (left, right))
-    left_error = rounding(rows) * outer(left_norms)
-    right_error = rounding(columns) * outer(right_norms)
-    hidden = total(
-        left_error * jnp.abs(right)
-        + right_error * (jnp.abs(left) + left_error)
-        + rounding(2 * tokens + matrices) * jnp.abs(left * right)
-    )
-    squares = jnp.maximum(total(left * right), 0)
-    uncancelled = _norms((left_norms * right_norms * weights).sum(2))
-    as_added = sqrt_with_flat_zero(squares + hidden) + rounding(tokens) * uncancelled
-    ceilings = jnp.maximum(as_added, _DEEPEST_CANCELLATION * uncancelled)
-    return sqrt_with_flat_zero(squares) * unit, ceilings * unit
+    measures = _measure_closely(parts, clipping)
+    in_doubt, ceilings = clipping.is_in_doubt(measures), clipping.ceilings(measures)
+    sums = [part.sum(Scaling(ceilings, bound, where & ~in_doubt).apply) for part in parts]
+    sums, norms = _add_as_formed(parts, clipping, measures, in_doubt, sums)
+    as_formed = clipping.ceilings_as_formed(measures._replace(norms=norms))
+    return sums, clipping.with_others(norms), jnp.where(in_doubt, as_formed, ceilings)
 
 
 def _sums_and_norms(
     options: ClippedSumOptions, arrays: list[Array], bound: Array, where: Array
 ) -> list[Array]:
+    if 0 in where.shape:
+        return [*(jnp.zeros(t.shape, t.dtype) for t in options.parameter_types), jnp.zeros(0)]
     dtype = compute_dtype(promoted_dtype(bound, *filter(is_float, arrays)))
-    parts = [
-        _InFactors(each, dtype) if isinstance(each, Factored) else _Whole(each, dtype)
-        for each in options.gradients.unflatten(arrays)
-    ]
-
-    def together(each: list[Array]) -> Array:
-        return _norms(jnp.stack([jnp.zeros(where.shape, dtype), *each], axis=1))
-
-    scaling = _Scaling(together([part.ceilings for part in parts]), bound.astype(dtype), where)
-    return [*(part.sum(scaling) for part in parts), together([part.norms for part in parts])]
+    parts = [gradients_of(each, dtype=dtype) for each in options.gradients.unflatten(arrays)]
+    cancelling = [part for part in parts if isinstance(part, InFactors) and part.may_cancel]
+    others = [part.norms() for part in parts if not part.may_cancel]
+    norms = ceilings = joint_norms([jnp.zeros(where.shape, dtype), *others])
+    bound, sums = bound.astype(dtype), list[Array]()
+    if cancelling:
+        sums, norms, ceilings = _clip_cancelling(cancelling, _Clipping(norms, bound, where))
+    scale, summed = Scaling(ceilings, bound, where).apply, iter(sums)
+    return [*(next(summed) if part.may_cancel else part.sum(scale) for part in parts), norms]
 
 
 class PortableClippedSum(Portable[ClippedSumOptions]):
     def forward(
         self, options: ClippedSumOptions, arrays: list[Array], bound: Array, where: Array
     ) -> Results:
-        *sums, norms = _sums_and_norms(options, arrays, bound, where)
-        types = options.parameter_types
-        return [
-            *(round_toward_zero(x, t.dtype) for x, t in zip(sums, types, strict=True)),
-            norms,
-        ], {}
+        return _sums_and_norms(options, arrays, bound, where), {}
 
     def backward(
         self,
