@@ -39,6 +39,7 @@ DEPTHS = {
 
 def pytest_addoption(parser):
     parser.addoption("--depth", choices=DEPTHS, default="quick", help=str(DEPTHS))
+    parser.addoption("--pretrained", action="store_true", help="also download and test distilgpt2")
 
 
 def pytest_configure(config):
@@ -60,8 +61,11 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """Flax and Equinox are slow to install, so the quick depth does without them."""
-    is_quick = config.getoption("--depth") == "quick"
-    return True if is_quick and collection_path.name == "test_clients.py" else None
+    is_left_out = {
+        "test_clients.py": config.getoption("--depth") == "quick",
+        "test_pretrained.py": not config.getoption("--pretrained"),
+    }
+    return is_left_out.get(collection_path.name) or None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -9,6 +9,26 @@ from jaxops._ops.per_example.terms import Factored
 from tests.helpers import assert_close
 
 
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, "f")
+
+
+def bilinear(w, left, right):
+    """Its gradient is `left.T @ right`."""
+    return ((left @ w) * right).sum()
+
+
+def cancelling(tokens, rows, columns, shares):
+    """For each share, factors whose gradient is that much of the sum of its tokens' sizes."""
+    first = 3 + normal(len(shares), tokens // 2, rows)
+    change = normal(len(shares), tokens // 2, rows, seed=1)
+    grad = normal(len(shares), tokens // 2, columns)
+    sizes = 2 * (np.linalg.norm(first, axis=2) * np.linalg.norm(grad, axis=2)).sum(1)
+    gaps = np.array(shares) * sizes / np.linalg.norm(change.mT @ grad, axis=(1, 2))
+    second = first + np.float32(gaps)[:, None, None] * change
+    return np.concatenate([first, second], 1), np.concatenate([grad, -grad], 1)
+
+
 def norm_of(tree):
     return np.sqrt(sum(np.square(np.asarray(x, np.float64)).sum() for x in jax.tree.leaves(tree)))
 

@@ -1,4 +1,4 @@
-"""`clipped_grad` equals `vmap(grad)` with clipping, and holds its bound under hostile examples."""
+"""`clipped_grad` equals `vmap(grad)` with clipping, however the parameters are used."""
 
 import pickle
 
@@ -6,25 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from jax import lax
 
 import jaxops
-from tests.helpers import assert_close, optimised
+from tests.helpers import assert_close
 from tests.per_example import (
     assert_matches_vmap,
+    bilinear,
     clipped_sum,
     factored_names,
     gradients_and_losses,
     norm_of,
+    normal,
 )
 
 medium = pytest.mark.medium
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, "f")
 
 
 def conv(x, w, *args, **options):
@@ -156,80 +152,6 @@ def test_no_gradient_is_formed_for_each_example(name):
     assert f"<{rows}x{columns}x" in text
     assert f"<4x{rows}x{columns}x" not in text
     assert f"<4x{columns}x{rows}x" not in text
-
-
-def bilinear(w, left, right):
-    """Its gradient is `left.T @ right`."""
-    return ((left @ w) * right).sum()
-
-
-def added_by_each(left, right, bound, dtype="float32"):
-    """The norm that each example adds alone, with the whole batch still present."""
-    step = jaxops.clipped_grad(bilinear, bound)
-    arrays = [
-        jnp.asarray(x, dtype) for x in (np.zeros((left.shape[-1], right.shape[-1])), left, right)
-    ]
-    assert factored_names(bilinear, *arrays)
-    flags = np.eye(len(left), dtype=bool)
-    run = optimised(lambda where, *arrays: step(*arrays, where=where).grads, flags[0], *arrays)
-    return np.array([norm_of(run(where, *arrays)) for where in flags])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_bound_holds_where_tokens_cancel(dtype):
-    sizes = 10.0 ** np.arange(12)[:, None, None, None]
-    gaps = 10.0 ** -np.arange(9)[:, None, None]
-    left = np.tile(normal(1, 40), (12, 9, 4, 1)) * np.array([1, 3, -7, 3])[:, None] * sizes
-    right = normal(1, 50) + gaps * normal(12, 9, 4, 50)
-    added = added_by_each(left.reshape(-1, 4, 40), right.reshape(-1, 4, 50), 1.0, dtype)
-    assert added.max() <= 1 + 1e-6
-    assert added[::9].min() > 0.99  # those that barely cancel
-
-
-def test_the_bound_holds_where_the_sum_rounds_one_way():
-    """Beside the first token, each 9 rounds up to 16 and each -7 to 0."""
-    steps = np.array([2**27, *[9, -7] * 14, -(2**27)], "f")
-    left, right = np.ones((1, 30, 200)), np.tile(steps[:, None], (1, 1, 200))
-    assert 0 < added_by_each(left, right, 28.0 * 200)[0] <= 28 * 200
-
-
-def test_cancelling_tokens_leave_the_other_examples_alone():
-    left, right = normal(9, 2, 40), normal(9, 2, 50) / 50
-    left[4, 1], right[4] = left[4, 0], right[4, 0] * np.array([[1e12], [-1e12]])
-    step = jaxops.clipped_grad(bilinear, 1.0)
-    w = np.zeros((40, 50), "f")
-    with_it, without = (step(w, left, right, where=np.arange(9) != i).grads for i in (-1, 4))
-    assert norm_of(with_it - without) < 1e-3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("tokens", [1, 3])
-def test_squares_that_overflow_or_underflow(tokens):
-    powers = np.array([[30, 0], [0, 30], [17, 17], [-30, 35], [35, -30], [-12, -12], [35, 0]])
-    left, right = (
-        normal(7, tokens, n) * 10.0 ** p[:, None, None]
-        for n, p in zip((40, 50), powers.T, strict=True)
-    )
-    left, right = left.astype("f"), right.astype("f")
-    grads = list(np.einsum("btm,btn->bmn", left, right, dtype=float))
-    result = jaxops.clipped_grad(bilinear, 1e-3)(np.zeros((40, 50), "f"), left, right)
-    assert_close(result.norms, np.array(list(map(norm_of, grads))), of_largest=0)
-    assert_close(result.grads, clipped_sum(grads, 1e-3))
-
-
-@pytest.mark.slow
-def test_cancelling_tokens_whose_sizes_lie_in_opposite_factors():
-    left, right = normal(1, 1, 40) * [[1e30], [-1]], normal(1, 1, 50) * [[1e-10], [1e20]]
-    assert added_by_each(left, right, 1e-12)[0] <= 1e-12
-
-
-@pytest.mark.slow
-@given(st.integers(0, 2**32), st.floats(0, 30), st.floats(0, 8), st.floats(-6, 6))
-def test_no_example_adds_more_than_the_bound(seed, size, depth, bound):
-    left = normal(1, 40, seed=seed) * np.array([[1], [1], [-2]]) * 10**size
-    right = normal(1, 50, seed=seed) + normal(3, 50, seed=seed) / 10**depth
-    assert 0 < added_by_each(left[None], right[None], 10**bound)[0] <= 10**bound * (1 + 1e-6)
 
 
 @pytest.mark.slow

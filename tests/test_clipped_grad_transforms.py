@@ -10,7 +10,7 @@ from jax import P, lax
 
 import jaxops
 from tests.helpers import assert_close, kernel_calls, random_like
-from tests.per_example import clipped_sum, gradients_and_losses
+from tests.per_example import bilinear, cancelling, clipped_sum, gradients_and_losses, normal
 from tests.test_clipped_grad import IDS, X, model
 
 pytestmark = pytest.mark.medium
@@ -122,3 +122,81 @@ def test_derivatives_match_differences(name):
     slope = (ahead - behind) / 2e-6
     assert_close(dot(jax.grad(outer)(point), direction), slope, 1e-5)
     assert_close(jax.jvp(outer, [point], [direction])[1], slope, 1e-5)
+
+
+def _with_a_summed_gradient(w):
+    same = jax.custom_vjp(lambda w: w)
+    same.defvjp(lambda w: (w, None), lambda _, g: (0 * g + lax.psum(g, "d"),))
+    return same(w)
+
+
+_COLLECTIVES = {
+    "psum": lambda w, x: lax.psum((x @ w).sum(), "d"),
+    "all_gather": lambda w, x: (x @ lax.all_gather(w, "d", axis=1, tiled=True)).sum(),
+    "ppermute": lambda w, x: (lax.ppermute(x, "d", [(0, 1), (1, 0)]) @ w).sum(),
+    "backward": lambda w, x: (x @ _with_a_summed_gradient(w)).sum(),
+    "nested": lambda w, x: lax.map(
+        jax.checkpoint(lambda x: lax.pmean(jnp.sin(x @ w), "d")), x[None]
+    ).sum(),
+}
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("name", _COLLECTIVES)
+def test_a_collective_in_the_loss_is_refused(name, check_vma):
+    step, mesh = jaxops.clipped_grad(_COLLECTIVES[name], 1.0), mesh_of("Auto", d=2)
+    specs = {"in_specs": (P(None, "d"), P("d")), "out_specs": P(None, "d"), "check_vma": check_vma}
+    with pytest.raises(ValueError, match=r"^clipped_grad: .* axis 'd'.*Shard under jax.jit"):
+        jax.shard_map(lambda *xs: step(*xs).grads, mesh=mesh, **specs)(normal(8, 8), normal(4, 8))
+
+
+def test_a_collective_over_an_outer_vmap_is_refused():
+    step = jax.vmap(jaxops.clipped_grad(_COLLECTIVES["psum"], 1.0), (None, 0), axis_name="d")
+    with pytest.raises(ValueError, match=r"^clipped_grad: .* axis 'd'"):
+        step(normal(8, 8), normal(2, 4, 8))
+
+
+def test_named_axes_that_mix_no_examples_are_taken():
+    mesh, (w, x) = mesh_of("Auto", d=2), (normal(8, 8), normal(4, 8))
+    expected = clipped_sum([np.outer(row, np.ones(8)) for row in x], 1.0)
+
+    def by_place(w, x):
+        return jax.checkpoint(lambda w: (x @ w).sum() + lax.axis_index("d"))(w)
+
+    def on_each(*arrays):
+        return lax.psum(jaxops.clipped_grad(by_place, 1.0)(*arrays).grads, "d")
+
+    outside = jax.shard_map(on_each, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+    assert_close(jax.jit(outside)(w, x), expected)
+    specs = {"in_specs": (P(None, "d"), P()), "out_specs": P()}
+    inside = jax.shard_map(_COLLECTIVES["psum"], mesh=mesh, **specs)
+    assert_close(jaxops.clipped_grad(inside, 1.0)(w, x).grads, expected)
+
+
+@pytest.mark.parametrize("how", ["Auto", "Explicit", "shard_map", "vmap", "export", "jvp"])
+def test_examples_in_doubt(how):
+    """Their gradients are formed in a loop, which must not gather them."""
+    left, right = cancelling(4, 48, 60, [0.1, 2e-4, 1e-2, 0.1, 3e-4, 2e-4, 0.1, 0.1])
+    arrays, step = (np.zeros((48, 60), "f"), left, right), jaxops.clipped_grad(bilinear, 0.01)
+    wanted, specs = clipped_sum(list(left.mT.astype(float) @ right), 0.01), (P(), P("d"), P("d"))
+    if how == "shard_map":
+        mapped = {"mesh": mesh_of("Auto", d=4), "in_specs": specs, "out_specs": P()}
+        grads = jax.jit(jax.shard_map(lambda *xs: lax.psum(step(*xs).grads, "d"), **mapped))(
+            *arrays
+        )
+    elif how == "vmap":
+        halves = (x.reshape(2, 4, 4, -1) for x in (left, right))
+        grads = jax.vmap(step, (None, 0, 0))(arrays[0], *halves).grads.sum(0)
+    elif how == "export":
+        types = jax.export.symbolic_args_specs(arrays, (None, "b, ...", "b, ..."))
+        grads = jax.export.export(jax.jit(step))(*types).call(*arrays).grads
+    elif how == "jvp":  # every example is clipped, so the sum is in proportion to the bound
+        grads = jax.jvp(lambda c: jaxops.clipped_grad(bilinear, c)(*arrays).grads, [0.01], [0.01])[
+            1
+        ]
+    else:
+        with jax.set_mesh(mesh_of(how, d=4)):
+            compiled = jax.jit(step).lower(*jax.device_put(arrays, specs)).compile()
+            grads = compiled(*jax.device_put(arrays, specs)).grads
+        assert not re.findall("all-gather|all-to-all|collective-permute", compiled.as_text())
+    assert_close(grads, wanted, 2e-3)

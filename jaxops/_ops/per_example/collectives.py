@@ -1,20 +1,24 @@
 """Finds the collectives by which a traced loss would reach beyond its own device."""
 
 from collections.abc import Hashable
-from typing import Any
 
+import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
+
+# These name an axis, but move no value along it. Any other primitive that names one may.
+_LOCAL = {"axis_index", "pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast"}
 
 
 def collective_axes(jaxpr: Jaxpr) -> set[Hashable]:
     """The named axes that `jaxpr` exchanges values over, but for those that it binds itself."""
     found: set[Hashable] = set()
     for eqn in jaxpr.eqns:
-        # JAX marks each use of an outer axis so, but does not export the class.
-        effects: set[Any] = set(eqn.effects)
-        named = {effect.name for effect in effects if type(effect).__name__ == "NamedAxisEffect"}
-        if named and (bodies := list(jaxprs_in_params(eqn.params))):
-            named &= set().union(*map(collective_axes, bodies))
-        if eqn.primitive.name != "axis_index":
-            found |= named
+        named = set().union(*map(collective_axes, jaxprs_in_params(eqn.params)))
+        if eqn.primitive.name == "shard_map":
+            outer = jax.sharding.get_abstract_mesh().manual_axes
+            named -= set(eqn.params["mesh"].axis_names) - set(outer)
+        elif eqn.primitive.name not in _LOCAL:
+            axes = jax.tree.leaves([eqn.params.get("axes"), eqn.params.get("axis_name")])
+            named |= {axis for axis in axes if not hasattr(axis, "__index__")}
+        found |= named
     return found

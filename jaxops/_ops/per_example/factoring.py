@@ -114,7 +114,9 @@ def _reshape(shape: Shape, x: Value, *, dimensions: Any, **_: Any) -> Factored |
     return _reshaped(shape, x) if dimensions is None else None
 
 
-def _broadcast(shape: Shape, /, x: Value, *, broadcast_dimensions: Shape, **_: Any) -> Factored | None:
+def _broadcast(
+    shape: Shape, /, x: Value, *, broadcast_dimensions: Shape, **_: Any
+) -> Factored | None:
     """One that repeats nothing may still put the axes in another order."""
     order = tuple(map(int, np.argsort(broadcast_dimensions)))
     if x.factored is None or x.is_zero:

@@ -38,7 +38,7 @@ class Tokens(NamedTuple):
         vectors = jnp.where(jnp.isfinite(x), x * along(1 / scales, x), 0)
         # Derivatives pass through a token of zeros, so there it keeps a size.
         is_plain = jnp.isfinite(peaks) & ((peaks > 0) | current_target().is_differentiated)
-        return cls(computed_once(jnp.where(is_plain, scales, peaks)), computed_once(vectors))
+        return cls(jnp.where(is_plain, scales, peaks), vectors)
 
 
 class Products(NamedTuple):
@@ -51,7 +51,7 @@ class Products(NamedTuple):
     @classmethod
     def of(cls, left_factor: Array, right_factor: Array) -> Self:
         left, right = Tokens.of(left_factor), Tokens.of(right_factor)
-        return cls(left.sizes * right.sizes, left.vectors, right.vectors)
+        return cls(*map(computed_once, (left.sizes * right.sizes, left.vectors, right.vectors)))
 
     def sum(self, scale: Scale) -> Array:
         weights = scale(self.weights)[..., None]

@@ -110,7 +110,13 @@ def _measure(part: InFactors, *, dtype: np.dtype) -> tuple[Array, ...]:
         + _rounding(tokens * (1 + matrices), dtype) * jnp.abs(products)
     )
     sizes = (_lengths(products) * weights).sum(2)
-    return unit, total(products), total(hidden), jnp.square(sizes).sum(1), jnp.full_like(unit, of_sum)
+    return (
+        unit,
+        total(products),
+        total(hidden),
+        jnp.square(sizes).sum(1),
+        jnp.full_like(unit, of_sum),
+    )
 
 
 def measure(parts: Sequence[InFactors], dtype: np.dtype) -> Measures:

@@ -116,7 +116,9 @@ def _add_as_formed(
         ceilings = clipping.ceilings_as_formed(measures._replace(norms=norms))
         factors = Scaling(ceilings, clipping.bound, chosen & (number == 1)).apply(units)
         pairs = zip(parts, sums, strict=True)
-        totals, each = zip(*(_form_each(p, chosen, units, factors, x) for p, x in pairs), strict=True)
+        totals, each = zip(
+            *(_form_each(p, chosen, units, factors, x) for p, x in pairs), strict=True
+        )
         return list(totals), jnp.where(chosen, joint_norms(each) * units, norms)
 
     return lax.fori_loop(0, jnp.where(chosen.any(), 2, 0), run_round, (sums, measures.norms))
