@@ -36,6 +36,16 @@ def compute_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype("float32" if dtype in _HALVES else dtype)
 
 
+def upcast(x: Array) -> Array:
+    """Half types as float32, and any other type as it is."""
+    return x.astype(compute_dtype(x.dtype))
+
+
+def largest_exponent(dtype: DTypeLike) -> int:
+    """The largest `e` for which both `2**e` and `2**-e` are normal numbers."""
+    return -int(jnp.finfo(dtype).minexp)
+
+
 def promoted_dtype(*arrays: Any) -> np.dtype:
     """The dtype of a result from `arrays`, even under strict promotion. None is passed over."""
     dtypes = (jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays if array is not None)

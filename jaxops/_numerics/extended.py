@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.dtypes import largest_exponent
+from jaxops._core.sums import to_accumulator
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import bits_dtype, largest_exponent, power_of_two, to_accumulator
+from jaxops._numerics.floats import bits_dtype, power_of_two
 
 # Far below any other exponent, yet 2**31 of them add up within float32.
 _ZERO_EXPONENT = -1e27

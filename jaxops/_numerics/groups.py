@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxops._core.sums import to_accumulator
 from jaxops._core.target import current_target
 from jaxops._numerics.extended import number_type
-from jaxops._numerics.floats import to_accumulator
 from jaxops._numerics.products import SplitProduct
 from jaxops._numerics.scan_axis import ScanAxis, run_starts
 from jaxops._numerics.views import View

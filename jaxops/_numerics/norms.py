@@ -6,16 +6,10 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.dtypes import largest_exponent
+from jaxops._core.sums import has_accumulator, to_accumulator
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import (
-    exponent_of,
-    has_accumulator,
-    largest_exponent,
-    power_of_two,
-    scale_of,
-    sqrt_with_flat_zero,
-    to_accumulator,
-)
+from jaxops._numerics.floats import exponent_of, power_of_two, scale_of, sqrt_with_flat_zero
 from jaxops._numerics.groups import Groups, Slices
 
 # Arrays that are grouped alike, so that one norm spans a group of each.

@@ -14,19 +14,21 @@ from jax import Array
 
 from jaxops._core.backends import ArrayType, Residuals
 from jaxops._core.dtypes import compute_dtype
-from jaxops._core.target import current_target
-from jaxops._numerics.floats import (
+from jaxops._core.sums import (
     HEADROOM,
-    gap_below,
     guarded_dot,
     guarded_sum,
     has_accumulator,
     opaque,
+    to_accumulator,
+)
+from jaxops._core.target import current_target
+from jaxops._numerics.floats import (
+    gap_below,
     reciprocal_or_zero,
     rounded_as,
     scale_of,
     sqrt_with_flat_zero,
-    to_accumulator,
     unshared,
 )
 from jaxops._numerics.groups import Groups

@@ -6,7 +6,7 @@ from jax import Array
 from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cpu_library import CpuKernel
 from jaxops._core.kernel_call import call_kernel
-from jaxops._numerics.floats import guarded_sum
+from jaxops._core.sums import guarded_sum
 from jaxops._numerics.views import View
 from jaxops._ops.clip.contract import ClipOptions
 

@@ -7,18 +7,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._core.dtypes import compute_dtype, promoted_dtype
+from jaxops._core.dtypes import compute_dtype, promoted_dtype, upcast
+from jaxops._core.sums import guarded_sum, has_accumulator, to_accumulator
 from jaxops._core.target import Target, current_target
 from jaxops._numerics.floats import (
     exponent_of,
-    guarded_sum,
-    has_accumulator,
     power_of_two,
     reciprocal_or_zero,
     round_toward_zero,
     rounded_as,
-    to_accumulator,
-    upcast,
 )
 from jaxops._numerics.groups import Slices
 from jaxops._numerics.norms import Parts, directions, is_one_element, scaled_norm, sum_over

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._core.dtypes import compute_dtype, is_float, promoted_dtype, sum_dtype
-from jaxops._numerics.floats import guarded_dot, upcast
+from jaxops._core.dtypes import compute_dtype, is_float, promoted_dtype, sum_dtype, upcast
+from jaxops._core.sums import guarded_dot
 from jaxops._ops.dot.contract import DenseOptions, DotOptions
 
 

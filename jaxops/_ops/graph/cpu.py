@@ -10,9 +10,8 @@ from jax import Array
 
 from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cpu_library import CpuKernel
-from jaxops._core.dtypes import Dtypes, promoted_dtype
+from jaxops._core.dtypes import Dtypes, promoted_dtype, upcast
 from jaxops._core.kernel_call import call_kernel, can_count, kernel_dtype
-from jaxops._numerics.floats import upcast
 from jaxops._ops.graph.contract import GraphOptions, as_messages
 from jaxops._ops.segment.cpu import as_matrix, finished, per_segment_operands
 from jaxops._ops.segment.fill import fill_gradient

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._core.dtypes import Dtypes, compute_dtype
+from jaxops._core.dtypes import Dtypes, compute_dtype, upcast
+from jaxops._core.sums import guarded_dot, guarded_sum
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import computed_once, guarded_dot, guarded_sum, unshared, upcast
+from jaxops._numerics.floats import computed_once, unshared
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import Sum
 from jaxops._ops.graph.contract import GraphOptions, as_messages

@@ -19,8 +19,9 @@ from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.dtypes import compute_dtype, is_float, promoted_dtype
+from jaxops._core.sums import has_accumulator, to_accumulator
 from jaxops._core.target import Target, current_target, traced_once, tracing_for
-from jaxops._numerics.floats import has_accumulator, scale_of, to_accumulator
+from jaxops._numerics.floats import scale_of
 from jaxops._ops.per_example.contract import ClippedSumOptions
 from jaxops._ops.per_example.gradients import InFactors, gradients_of
 from jaxops._ops.per_example.grams import FINEST_SHARE, Measures, measure

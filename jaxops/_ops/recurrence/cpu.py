@@ -8,10 +8,9 @@ from jax import Array
 
 from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cpu_library import CpuKernel
-from jaxops._core.dtypes import is_complex
+from jaxops._core.dtypes import is_complex, upcast
 from jaxops._core.kernel_call import call_kernel, kernel_dtype
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import upcast
 from jaxops._ops.recurrence.contract import RecurrenceOptions
 from jaxops._ops.recurrence.gate_layout import GateLayout
 from jaxops._ops.recurrence.operands import Operands

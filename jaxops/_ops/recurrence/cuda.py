@@ -9,7 +9,7 @@ from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cuda_library import CudaKernel
 from jaxops._core.dtypes import compute_dtype, is_complex
 from jaxops._core.kernel_call import kernel_dtype
-from jaxops._numerics.floats import summed_to
+from jaxops._core.sums import summed_to
 from jaxops._ops.recurrence.contract import RecurrenceOptions
 from jaxops._ops.scan.cuda import call_scan
 

@@ -6,8 +6,8 @@ from jax import Array, lax
 
 from jaxops._core.backends import Gradients
 from jaxops._core.dtypes import compute_dtype, is_complex
+from jaxops._core.sums import has_accumulator, summed_to
 from jaxops._numerics.extended import Number, number_type
-from jaxops._numerics.floats import has_accumulator, summed_to
 from jaxops._numerics.scan_axis import ScanAxis
 from jaxops._numerics.views import View
 from jaxops._ops.recurrence.contract import RecurrenceOptions

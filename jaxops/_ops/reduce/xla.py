@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._numerics.floats import upcast
+from jaxops._core.dtypes import upcast
 from jaxops._ops.reduce.contract import ReductionOptions
 
 

@@ -6,9 +6,10 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.sums import guarded_sum
 from jaxops._core.target import current_target
 from jaxops._numerics.extended import number_type
-from jaxops._numerics.floats import gap_below, guarded_sum
+from jaxops._numerics.floats import gap_below
 from jaxops._numerics.scan_axis import ScanAxis
 
 

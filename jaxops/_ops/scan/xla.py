@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._numerics.floats import upcast
+from jaxops._core.dtypes import upcast
 from jaxops._numerics.scan_axis import ScanAxis, run_boundaries
 from jaxops._numerics.views import View
 from jaxops._ops.scan.contract import ScanOptions

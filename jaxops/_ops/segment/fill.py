@@ -7,8 +7,8 @@ from jax.core import Tracer
 
 from jaxops._core.arguments import Arguments, ArrayLike, Operand, cast
 from jaxops._core.backends import Residuals
-from jaxops._core.dtypes import compute_dtype, is_float
-from jaxops._numerics.floats import guarded_sum, upcast
+from jaxops._core.dtypes import compute_dtype, is_float, upcast
+from jaxops._core.sums import guarded_sum
 from jaxops._numerics.reducers import Reducer
 
 

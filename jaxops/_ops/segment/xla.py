@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
+from jaxops._core.dtypes import upcast
+from jaxops._core.sums import guarded_sum
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import computed_once, gap_below, guarded_sum, unshared, upcast
+from jaxops._numerics.floats import computed_once, gap_below, unshared
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import LogSumExp
 from jaxops._ops.segment.contract import SegmentOptions, SoftmaxOptions

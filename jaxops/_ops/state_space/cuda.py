@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxops._core.backends import ArrayType, Gradients, Residuals, Results
 from jaxops._core.cuda_library import WARP, CudaKernel, most_tiles
 from jaxops._core.kernel_call import call_kernel, kernel_dtype
-from jaxops._numerics.floats import summed_to
+from jaxops._core.sums import summed_to
 from jaxops._ops.state_space.contract import StateSpaceOptions, state_shape
 from jaxops._ops.state_space.xla import restarts_of
 

@@ -1,0 +1,69 @@
+"""Sums that neither drift nor overflow on the way."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core.dtypes import is_float, largest_exponent
+from jaxops._core.target import current_target
+
+Tree = TypeVar("Tree")
+
+HEADROOM = 2.0**32  # dividing by this leaves room to add more terms than any array has
+
+
+def opaque(constant: float, like: Array) -> Array:
+    """A factor that XLA cannot merge with another, which it does even if that overflows."""
+    return lax.optimization_barrier(jnp.asarray(constant, like.dtype))
+
+
+def has_accumulator(x: Array) -> bool:
+    """Whether `x` is float32 where there is float64, which has room for its sums and squares."""
+    return x.dtype == np.float32 and current_target().is_cpu_or_gpu
+
+
+def to_accumulator(x: Array) -> Array:
+    return x.astype(np.float64) if has_accumulator(x) else x
+
+
+def guarded_sum(add_up: Callable[[Tree], Any], x: Tree) -> Any:
+    """The linear `add_up(x)`, even where a partial sum overflows. It may come in float64."""
+    first = jax.tree.leaves(x)[0]
+    if not _needs_second_try(first):
+        return add_up(jax.tree.map(to_accumulator, x))
+    shrunk = add_up(jax.tree.map(lambda x: _times_if_finite(x, 1 / HEADROOM), x))
+    return jax.tree.map(lambda y, z: jnp.where(jnp.isfinite(y), y, z * HEADROOM), add_up(x), shrunk)
+
+
+def guarded_dot(add_up: Callable[[Array], Array], x: Array, y: Array | None) -> Array:
+    """`guarded_sum(add_up, x * y)`, even where the products overflow. None stands for ones."""
+    if y is None:
+        return guarded_sum(add_up, x)
+    total = add_up(to_accumulator(x) * to_accumulator(y))
+    if not _needs_second_try(x):
+        return total
+    # Leaves room for the largest products, and for any number of them.
+    room = 2.0 ** (largest_exponent(x.dtype) // 2 + 17)
+    shrunk = add_up(_times_if_finite(x, 1 / room) * _times_if_finite(y, 1 / room))
+    return jnp.where(jnp.isfinite(total), total, shrunk * opaque(room, x) * opaque(room, x))
+
+
+def summed_to(x: Array, shape: tuple[int, ...]) -> Array:
+    """The transpose of broadcasting from `shape`."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(padded) if size != x.shape[axis]]
+    return (guarded_sum(lambda x: x.sum(axes), x) if axes else x).reshape(shape)
+
+
+def _needs_second_try(x: Array) -> bool:
+    """Choosing between two sums is not linear in form, so a differentiated rule takes the first."""
+    return is_float(x) and not has_accumulator(x) and not current_target().is_differentiated
+
+
+def _times_if_finite(x: Array, scale: float) -> Array:
+    # The select stops LLVM from merging the scale with another factor, which could underflow.
+    return jnp.where(jnp.isfinite(x), x * opaque(scale, x), x)
