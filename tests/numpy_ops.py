@@ -78,8 +78,8 @@ def _flat(data, ids):
     return data.reshape(ids.size, *data.shape[ids.ndim :]), ids.ravel()
 
 
-def segment_scan(kind, data, segment_ids, axis=None, **options):
-    if axis is not None:
+def segment_scan(kind, data, segment_ids, axis=0, **options):
+    if segment_ids.ndim > 1:
         result, axis = np.empty_like(data), axis % segment_ids.ndim
         for others in np.ndindex(*np.delete(segment_ids.shape, axis)):
             line = (*others[:axis], slice(None), *others[axis:])
@@ -158,11 +158,13 @@ def linear_recurrence(a, b, axis=0, reverse=False, initial=0):
 
 
 def selective_scan(x, delta, a, b, c, segment_ids=None, initial=0, return_state=False):
-    y, last = np.empty(x.shape), np.empty(x.shape[:-2] + a.shape)
+    y, last = np.zeros(x.shape), np.empty(x.shape[:-2] + a.shape)
+    all_ids = np.zeros(x.shape[:-1]) if segment_ids is None else segment_ids
     for i in np.ndindex(x.shape[:-2]):
-        h = np.broadcast_to(initial, last.shape)[i]
-        for t in range(x.shape[-2]):
-            restarts = t and segment_ids is not None and segment_ids[i][t] != segment_ids[i][t - 1]
+        h, ids = np.broadcast_to(initial, last.shape)[i], all_ids[i]
+        real = np.flatnonzero(ids >= 0)
+        for before, t in zip([*real[:1], *real], real, strict=False):
+            restarts = ids[t] != ids[before]
             kept = 0 if restarts else np.exp(delta[i][t, :, None] * a) * h
             h = kept + np.outer(delta[i][t] * x[i][t], b[i][t])
             y[i][t] = h @ c[i][t]

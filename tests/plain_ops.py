@@ -7,10 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+
+def _logaddexp(a, b):
+    """In a loop, the second derivative of `jnp.logaddexp` is wrong at a tie."""
+    return jax.nn.logsumexp(jnp.stack([a, b]), 0)
+
+
 SCANS = {
     "cumsum": (jnp.add, 0),
     "cumprod": (jnp.multiply, 1),
-    "cumlogsumexp": (jnp.logaddexp, -1e30),  # finite, since -inf has NaN second derivatives
+    "cumlogsumexp": (_logaddexp, -1e30),  # finite, since -inf has NaN second derivatives
 }
 
 
@@ -124,8 +130,15 @@ def selective_scan(x, delta, a, b, c, segment_ids=None, initial=0.0, return_stat
     """With the states of all steps."""
     gates = jnp.exp(delta[..., None] * a.reshape((1,) * (x.ndim - 1) + a.shape))
     if segment_ids is not None:
-        before = jnp.concatenate([segment_ids[..., :1], segment_ids[..., :-1]], -1)
-        gates = jnp.where((segment_ids == before)[..., None, None], gates, 0)
+
+        def step(last, ids):
+            return jnp.where(ids < 0, last, ids), (last >= 0) & (ids != last)
+
+        by_time = jnp.moveaxis(segment_ids, -1, 0)
+        restarts = jnp.moveaxis(lax.scan(step, jnp.full_like(by_time[0], -1), by_time)[1], 0, -1)
+        is_padding = (segment_ids < 0)[..., None]
+        gates = jnp.where(is_padding[..., None], 1, jnp.where(restarts[..., None, None], 0, gates))
+        x, c = jnp.where(is_padding, 0, x), jnp.where(is_padding, 0, c)
     h = linear_recurrence(gates, (delta * x)[..., None] * b[..., None, :], -3, initial=initial)
     y = (h * c[..., None, :]).sum(-1)
     return (y, h[..., -1, :, :]) if return_state else y

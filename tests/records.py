@@ -145,7 +145,7 @@ def _segment_scan(kind):
     samples = [
         Sample(data=values(4, 2), segment_ids=ids(7, 7, 7, -2)),
         Sample(data=values(5), segment_ids=ids(1, 1, 0, 1, 1), exclusive=True, reverse=True),
-        Sample(data=values(2, 2, 9), segment_ids=ids([0, 1], [1, 2]), exclusive=True),
+        Sample(data=values(2, 2, 9), segment_ids=ids([0, 1], [1, 1]), axis=1, exclusive=True),
         Sample(data=values(0, 2), segment_ids=ids()),
         Sample(data=values(2, 0), segment_ids=ids(0, 0), reverse=True),
         Sample(data=values(2, 3), segment_ids=ids([0, 1, 1], [1, 1, 0]), axis=-1, exclusive=True),
@@ -419,7 +419,7 @@ RECORDS = [
         [
             Sample(
                 **state_space(_rng, (4,), 3, 2, 2),
-                segment_ids=ids([0, 0, 1], [1, 1, 1], [0, 1, 1], [3, 2, 3]),
+                segment_ids=ids([0, 0, 1], [1, -1, 1], [-1, 1, 1], [3, 2, 3]),
                 initial=values(4, 2, 2),
             ),
             Sample(**state_space(_rng, (), 5, 3, 2), initial=values(2), return_state=True),
@@ -431,7 +431,9 @@ RECORDS = [
         ],
         {
             **state_space(_large_rng, (4,), 37, 11, 3),
-            "segment_ids": np.sort(_large_rng.integers(3, size=(4, 37), dtype=np.int32)),
+            "segment_ids": np.where(
+                np.arange(37) % 11 < 9, np.sort(_large_rng.integers(3, size=(4, 37), dtype="i")), -1
+            ),
             "initial": _large(4, 11, 3),
         },
         ("x", "delta", "b", "c", "segment_ids", "initial"),

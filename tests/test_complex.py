@@ -8,9 +8,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests import plain_ops
+from tests import numpy_ops, plain_ops
 from tests.helpers import assert_close, kernel_calls, random_like, split
-from tests.records import ALIASES, TAKE_COMPLEX, each
+from tests.records import ALIASES, TAKE_COMPLEX, both_paths, each
 
 pytestmark = pytest.mark.usefixtures("x64")
 each_op = each(
@@ -206,3 +206,25 @@ def test_clipped_grad_of_complex_parameters():
     result = jaxops.clipped_grad(loss, float(np.median(norms)))(params, batch)
     expected = jax.tree.map(lambda g: np.tensordot(scales, g, 1), grads)
     assert_close((result.grads, result.norms), (expected, norms), 1e-9)
+
+
+@both_paths
+@pytest.mark.parametrize(("gate", "first"), [(1.05, 0), (0.9 + 1.2j, 1e-36j), (0.4 - 0.5j, 1e36)])
+def test_a_product_of_gates_beyond_the_range_of_floats(gate, first, implementation):
+    """Each state fits, and so does each state's gradient, but the gain over 256 steps may not."""
+    gate, b = np.complex64(gate), np.zeros(4096, np.complex64)
+    b[-300], b[-3:] = first, 1
+    expected = numpy_ops.linear_recurrence(complex(gate), b.astype(complex))
+    h = jaxops.linear_recurrence(gate, b, implementation=implementation)
+    assert_close(h, expected, 1e-4, of_largest=0)
+    _, db = jaxops.linear_recurrence_bp(gate, 0 * b, b[::-1], implementation=implementation)
+    assert_close(db[::-1], expected, 1e-4, of_largest=0)
+
+
+@both_paths
+def test_only_a_zero_gate_erases_nan(implementation):
+    a, b = np.full(4096, 0.5j, np.complex64), np.ones(4096, np.complex64)
+    a[-2], b[0] = 0, np.nan
+    h = jaxops.linear_recurrence(a, b, implementation=implementation)
+    assert np.isnan(h[:-2]).all()
+    assert h[-2:].tolist() == [1, 1 + 0.5j]

@@ -124,15 +124,22 @@ def test_what_may_be_traced(implementation):
 
 @convention("Integers stay integers in sums, products, extremes")
 @pytest.mark.parametrize("implementation", [None, "xla"])
-def test_integers_wrap_and_widen_as_in_jax_numpy(implementation):
+def test_narrow_integers_are_widened_in_sums_and_products(implementation):
     x, ids, options = np.int8([100, 100]), [0, 0], {"implementation": implementation}
     for result, value, dtype in [
         (jaxops.reduce_sum(x, **options), 200, "int32"),
         (jaxops.reduce_prod(x, **options), 10_000, "int32"),
         (jaxops.reduce_dot(x, x, **options), 20_000, "int32"),
         (jaxops.reduce_max(x, **options), 100, "int8"),
-        (jaxops.cumsum(x, **options)[1], 200 - 256, "int8"),
-        (jaxops.segment_prod(x, ids, **options)[0], 10_000 % 256, "int8"),
+        (jaxops.cumsum(np.ones(300, np.int8), **options)[-1], 300, "int32"),
+        (jaxops.cumprod(jnp.uint8(x), **options)[1], 10_000, "uint32"),
+        (jaxops.segment_cumsum(x, ids, **options)[1], 200, "int32"),
+        (jaxops.segment_cumprod(np.int16(x) * 3, ids, **options)[1], 90_000, "int32"),
+        (jaxops.segment_sum(x, ids, **options)[0], 200, "int32"),
+        (jaxops.unsorted_segment_prod(x, ids, **options)[0], 10_000, "int32"),
+        (jaxops.gather_segment_reduce(x, ids, ids, **options)[0], 200, "int32"),
+        (jaxops.gather_segment_reduce(x, ids, ids, reduction="min", **options)[0], 100, "int8"),
+        (jaxops.segment_max(x, ids, **options)[0], 100, "int8"),
         (jaxops.reduce_sum(np.int32([2**31 - 1, 1]), **options), -(2**31), "int32"),
     ]:
         assert (result, result.dtype) == (value, dtype)
@@ -200,6 +207,24 @@ def test_a_sum_of_non_negative_terms_does_not_go_down(implementation):
         jaxops.segment_cumsum(x, np.zeros(len(x), int), **options),
     ):
         assert (np.diff(sums) >= 0).all()
+
+
+@convention("A gradient's range is relative to the largest entry")
+@both_paths
+def test_a_gradient_is_right_beside_its_largest_entry(implementation):
+    dx = jaxops.reduce_norm2_bp([1e30, 1e20, 1e-20], 1e30, implementation=implementation)
+    assert_close(dx[:2], np.array([1e30, 1e20]), of_largest=0)
+    assert 0 <= dx[2] <= 1.00001e-20
+
+
+@convention("keep a float32 state, which drifts as a float32 loop does")
+@needs_kernels
+def test_a_float32_state_drifts_no_more_than_a_loop():
+    x, ones = np.full((100_000, 1), 0.1, "f"), np.ones((100_000, 1), "f")
+    exact = x.sum(dtype=float)
+    drift = abs(np.cumsum(x)[-1] - exact)
+    assert abs(jaxops.selective_scan(x, ones, [[0.0]], ones, ones)[-1, 0] - exact) <= drift
+    assert abs(jaxops.linear_recurrence(1 + 0j, x)[-1, 0] - exact) <= drift
 
 
 def lowered_for(platform, name):

@@ -68,7 +68,8 @@ def test_inside_scan_and_checkpoint(subject):
 
     def derivatives(function):
         def step(point, _):
-            return point + 0.01 * jax.checkpoint(lambda p: squash(function(p)))(point), None
+            moved = jax.checkpoint(lambda p: squash(function(p)))(point)
+            return point + 0.01 * jnp.sin(moved), None  # a long step would make a state overflow
 
         def loss(z):
             return squash(lax.scan(step, z, length=2)[0])
@@ -76,7 +77,9 @@ def test_inside_scan_and_checkpoint(subject):
         return jax.jit(lambda z: jax.jvp(jax.grad(loss), [z], [random_like(z)]))
 
     lowered = derivatives(ours).lower(z)
-    assert_close(lowered.compile()(z), derivatives(plain)(z))
+    expected = derivatives(plain)(z)
+    assert np.isfinite(expected).all()
+    assert_close(lowered.compile()(z), expected)
     assert (
         any(name.endswith("_bp") for name in kernel_calls(lowered.as_text())) == subject.has_kernel
     )

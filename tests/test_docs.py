@@ -6,13 +6,14 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import ROOT, run_on_two_hosts
+from tests.helpers import ROOT, assert_close, run_on_two_hosts
 from tests.records import BY_NAME, RECORDS, each
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -40,6 +41,25 @@ def test_pages(page):
 def test_the_script_for_several_hosts():
     (script,) = (block for page in PAGES for block in blocks(page, "python"))
     assert all("gradient 3.25\n" in output for output in run_on_two_hosts(script))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_cross_entropy_recipe(dtype):
+    names, text = {}, "\n".join(blocks(ROOT / "docs" / "recipes.md", "pycon")[:2])
+    for example in doctest.DocTestParser().get_examples(text)[:2]:
+        exec(example.source, names)
+    logits, labels = np.random.default_rng(0).standard_normal((6, 50)), np.arange(6) - 1
+    logits[range(6), labels] += [np.nan, 0, 12, 25, 60, -200]
+    logits = jnp.asarray(logits, dtype)
+    gaps = np.float64(logits[1:]) - np.float64(logits)[range(1, 6), labels[1:], None]
+    rivals = np.exp(gaps) * (np.arange(50) != labels[1:, None])
+    total = rivals.sum(1, keepdims=True)
+    run = jax.jit(jax.value_and_grad(names["cross_entropy"]))
+    for row, (rest, shares) in enumerate(zip(total[:, 0], rivals / (1 + total), strict=True), 1):
+        shares[labels[row]] = -rest / (1 + rest)
+        expected = np.log1p(rest), np.stack([0 * shares, shares])
+        assert_close(run(logits[np.array([0, row])], labels[[0, row]]), expected, of_largest=0)
+    assert run(logits[:1], labels[:1])[0] == 0
 
 
 def test_quoted_cpp_is_in_the_source():

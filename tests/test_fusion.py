@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 from tests.helpers import assert_close, optimised, random_like
-from tests.records import ALIASES, RECORDS, each
+from tests.records import ALIASES, BY_NAME, RECORDS, each
 
 PRODUCERS = {
     "scaled": lambda x: x * 0.1,  # may be fused into a difference that follows
@@ -83,3 +83,44 @@ def test_a_constant_factor_does_not_merge_with_a_scale(name, x64):
 
     x = np.full(2, 2.0**512)
     assert optimised(dot, x)(x) == 2.0**1022
+
+
+# Their derivatives hang on which elements equal the peak, or lie close to it or to the mean.
+_SENSITIVE = [r for r in RECORDS if r.name in _PEAKED and r.plain and r.name not in ALIASES]
+_SENSITIVE.remove(BY_NAME["segment_cumlogsumexp"])  # it has the rules of cumlogsumexp
+_SENSITIVE += map(BY_NAME.get, ["reduce_stdev", "segment_softmax", "gather_segment_reduce"])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.full)])
+@each(_SENSITIVE, quick=("reduce_max",), medium=("segment_min", "gather_segment_reduce"))
+def test_derivatives_see_a_fused_half_producer_as_it_is_stored(record, dtype):
+    sample = record.realistic.astype(dtype)
+    sample = sample.replace(reduction="max") if "gather" in record.name else sample
+    first, x = next(iter(sample.floats.items()))
+    offsets = np.full_like(x, 30)  # so that the sum is rounded coarsely
+
+    for implementation in record.implementations:
+
+        def derivatives(x, implementation=implementation):
+            def apply(x):
+                arrays = {**sample.arrays, first: x}
+                return record.op(**arrays, **sample.options, implementation=implementation)
+
+            def loss(x):
+                return jnp.square(jnp.nan_to_num(apply(x).astype("f") / 30, neginf=0)).sum()
+
+            direction = [np.abs(random_like(x))]
+            return jax.jvp(apply, [x], direction)[1], jax.jvp(jax.grad(loss), [x], direction)
+
+        fused = optimised(lambda x, offsets: derivatives(x + offsets), x, offsets)
+        assert_close(fused(x, offsets), jax.jit(derivatives)(x + offsets))
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_gradient_that_is_taken_later_finds_the_peak_of_a_fused_half_producer(implementation):
+    def forward(a, b):
+        return jax.vjp(lambda a: jaxops.reduce_max(a + b, 1, implementation=implementation), a)
+
+    a, b = random_like([np.zeros((64, 50), jnp.bfloat16)] * 2)
+    output, pull = optimised(forward, a, b)(a, b)
+    assert_close(pull(jnp.ones_like(output))[0].sum(1), np.ones(64))

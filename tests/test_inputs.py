@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import assert_close
+from tests.helpers import assert_close, random_like, split
 from tests.records import RECORDS, WITH_BP, both_paths, each
 
 FORMS = {
@@ -186,3 +186,69 @@ def test_a_dense_layer_with_no_bias():
     for dx, dw, db in (jaxops.xw_plus_b_bp(x, w, None, grad), jaxops.xw_plus_b_bp(x, w, grad=grad)):
         assert (dx.tolist(), dw.tolist(), db) == ([[6, 8]], [[2], [4]], None)
     assert jax.grad(lambda w: jaxops.xw_plus_b(x, w).sum())(w).tolist() == [[1], [2]]
+
+
+@pytest.fixture
+def explicit_x64():
+    """x64 stays off, but an array may ask for 64 bits."""
+    before = jax.config.jax_explicit_x64_dtypes
+    jax.config.update("jax_explicit_x64_dtypes", "allow")
+    yield
+    jax.config.update("jax_explicit_x64_dtypes", before)
+
+
+def with_64_bits(x):
+    x = np.asarray(x)
+    x = (
+        x
+        if x.dtype == bool
+        else x.astype("complex128" if np.iscomplexobj(x) else f"{x.dtype.kind}8")
+    )
+    return jnp.asarray(x, x.dtype)
+
+
+@pytest.mark.convention("Under `jax_explicit_x64_dtypes")
+@pytest.mark.usefixtures("explicit_x64")
+@each(RECORDS)
+def test_explicit_64_bit_arrays(record):
+    for sample in record.samples[:2]:
+        floats, others = jax.tree.map(with_64_bits, split(sample))
+        expected = record.reference(**sample.arrays, **sample.options)
+        for implementation in record.implementations:
+            options = {**others, **sample.options, "implementation": implementation}
+            output = record.op(**floats, **options)
+            assert_close(output, expected, 1e-12)
+            if record.plain:
+                grad = jax.tree.map(with_64_bits, random_like(output))
+
+                def derivatives(floats, grad, options=options):
+                    pull = jax.vjp(lambda xs: record.op(**xs, **options), floats)[1]
+                    return pull(grad), jax.jvp(
+                        lambda xs: record.op(**xs, **options), [floats], [floats]
+                    )
+
+                with jax.enable_x64():
+                    wanted = jax.device_get(derivatives(floats, grad))
+                assert_close(derivatives(floats, grad), wanted, 1e-12)
+
+
+@pytest.mark.usefixtures("explicit_x64")
+def test_what_stands_beside_an_explicit_64_bit_array():
+    large, ids = with_64_bits([1e300]), with_64_bits([2**32, 0])
+    assert jaxops.reduce_sum(large).item() == 1e300
+    assert_close(jaxops.clip_by_norm(large, 1e200), np.array([1e200]), 1e-15)
+    assert jaxops.linear_recurrence(0.1, with_64_bits([1.0, 0.0]))[1].item() == 0.1
+    assert jaxops.segment_max(large, [1], fill_value=0.1).tolist() == [0.1, 1e300]
+    assert jaxops.reduce_norm2(with_64_bits([1e300j])).item() == 1e300
+    for op in (jaxops.reduce_sum, jaxops.cumsum, jaxops.reduce_max):
+        assert op(ids[:1]).item() == 2**32
+    for result, value in [
+        (jaxops.segment_sum(np.array([1.0, 2.0]), ids, 1), [2]),
+        (jaxops.segment_cumsum([1.0, 2.0], ids), [1, 2]),
+        (jaxops.gather(np.array([1.0, 2.0]), ids), [0, 1]),
+    ]:
+        assert (result.dtype, result.tolist()) == (np.float32, value)
+    step = jaxops.clipped_grad(lambda w, x, i: (x @ w).sum() + w[i].sum(), 1e200)
+    x = with_64_bits(np.full((1, 2, 40), 1e300))
+    grads = step(with_64_bits(np.zeros((40, 40))), x, ids[None, 1:]).grads
+    assert_close(grads, np.full((40, 40), 1e200 / 40), 1e-10)

@@ -1,5 +1,6 @@
 """The selective scan in pieces and on packed batches, and the packed scans along an axis."""
 
+import functools
 import itertools
 import math
 import re
@@ -57,7 +58,7 @@ def test_pieces_equal_one_call(cuts, implementation):
 def test_any_shape_against_numpy(data):
     sizes = [data.draw(st.sampled_from(each)) for each in ([1, 17, 35], [1, 7, 67], [1, 3, 16])]
     arrays = arrays_of((2,), *sizes, seed=data.draw(st.integers(0, 99)))
-    ids = np.random.default_rng(0).integers(data.draw(st.integers(1, 3)), size=(2, sizes[0]))
+    ids = np.random.default_rng(0).integers(-1, data.draw(st.integers(1, 3)), size=(2, sizes[0]))
     options = {"segment_ids": ids, "return_state": True}
     exact = jax.tree.map(np.float64, arrays)
     for implementation in paths():
@@ -81,6 +82,82 @@ def test_nothing_crosses_a_restart(spoiled, implementation):
         return [x[ids == 5] for x in results]
 
     assert_close(outside(**dirty), outside(**clean), 0)
+
+
+@pytest.mark.convention("In `selective_scan`, a negative id")
+@both_paths
+@pytest.mark.parametrize("convert", [np.asarray, jnp.int32])
+def test_padding_is_as_if_its_steps_were_not_there(convert, implementation):
+    ids = np.repeat([-1, 4, -7, 4, -1, 2, -1, 4, -1], [3, 9, 20, 5, 2, 6, 1, 4, 17])
+    is_real, padded = ids >= 0, arrays_of((), len(ids), 9, 3)
+    padded |= {"initial": random_like(padded["a"]), "grad": random_like(padded["x"])}
+    padded["a"][0, 0], per_step = -1e30, (*PER_STEP, "grad")
+    for name, junk in zip(per_step, [np.nan, np.inf, -np.inf, np.nan, np.nan], strict=True):
+        padded[name][~is_real] = junk
+    packed = {k: x[is_real] if k in per_step else x for k, x in padded.items()}
+
+    def results(function, ids, grad, **arrays):
+        output, pull = jax.vjp(
+            lambda xs: function(**xs, segment_ids=ids, return_state=True), arrays
+        )
+        return {"grad": output[0], "state": output[1], **pull((grad, jnp.ones((9, 3))))[0]}
+
+    ours = functools.partial(jaxops.selective_scan, implementation=implementation)
+    got = results(ours, convert(ids), **padded)
+    assert not any(got[name][~is_real].any() for name in per_step)
+    expected = results(plain_ops.selective_scan, jnp.int32(ids[is_real]), **packed)
+    assert_close({k: x[is_real] if k in per_step else x for k, x in got.items()}, expected)
+
+
+@both_paths
+def test_padding_beside_an_infinite_state_and_64_bit_ids(implementation):
+    ones, options = np.ones((4, 1), "f"), {"return_state": True, "implementation": implementation}
+    arrays, ids = (
+        (ones, ones, np.float32([[-1]]), ones, ones),
+        np.array([2**31, -(2**32), 2**31, -1]),
+    )
+    y, state = jaxops.selective_scan(*arrays, segment_ids=ids, **options)
+    assert_close((y[:, 0], state[0]), (np.array([1, 0, 1 + 1 / np.e, 0]), np.array([1 + 1 / np.e])))
+    y, state = jaxops.selective_scan(*arrays, segment_ids=[-1] * 4, initial=np.inf, **options)
+    assert (y.any(), state.item()) == (False, np.inf)
+
+
+@both_paths
+@pytest.mark.parametrize(
+    ("rate", "first"), [(30.0, 0.0), (4.0, 1e-37), (-4.0, 1e37), (-30, np.inf)]
+)
+def test_a_product_of_gates_beyond_the_range_of_floats(rate, first, implementation):
+    """Each state fits, though the gain over 32 steps does not."""
+    x, ones, a = np.zeros((2048, 1), "f"), np.ones((2048, 1), "f"), np.float32([[rate]])
+    x[-41], x[-2:] = first, 1
+    y = jaxops.selective_scan(x, ones, a, ones, ones, implementation=implementation)
+    assert_close(y, numpy_ops.selective_scan(*map(np.float64, (x, ones, a, ones, ones))), 2e-5, 0)
+
+
+@both_paths
+def test_a_gain_that_overflows_leaves_a_zero_gradient_alone(implementation):
+    grad, ones = np.zeros((2048, 1), "f"), np.ones((2048, 1), "f")
+    grad[1] = 1
+    arrays = 0 * ones, ones, np.float32([[30]]), ones, ones
+    dx, *others = jaxops.selective_scan_bp(*arrays, grad, implementation=implementation)
+    assert_close(dx[:, 0], np.pad([np.exp(30), 1], (0, 2046)), of_largest=0)
+    assert not any(x.any() for x in others)
+
+
+@pytest.mark.slow
+@both_paths
+def test_the_gradients_of_shared_half_parameters_do_not_stall(implementation):
+    """With every input 1 and a = -1, `h[t]` is the sum of `exp(-k)` for `k <= t`."""
+    ones, lags, a = (
+        jnp.ones((32768, 2), jnp.bfloat16),
+        np.arange(32768.0),
+        jnp.bfloat16([[-1] * 2] * 2),
+    )
+    da = jaxops.selective_scan_bp(ones, ones, a, ones, ones, ones, implementation=implementation)[2]
+    assert_close(da, np.full((2, 2), np.cumsum(lags * np.exp(-lags)).sum()), 2**-8, 0)
+    ones, options = ones[:3000, None], {"initial": a, "implementation": implementation}
+    dinitial = jaxops.selective_scan_bp(ones, ones, a, ones, ones, ones, **options)[5]
+    assert_close(dinitial, np.full((2, 2), 3000 / np.e), 2**-8, 0)
 
 
 @pytest.mark.convention("`selective_scan` and the complex recurrence have the range")
@@ -163,7 +240,14 @@ def test_position_ids_start_again_in_each_row(convert, implementation):
     positions = np.array([[0, 1, 0], [0, 1, 2]])
     assert_close(jaxops.segment_cumsum(np.ones((2, 3)), ids, axis=1, **options), positions, 0)
     assert_close(jaxops.segment_cumsum(np.ones((3, 2)), ids.T, axis=0, **options), positions.T, 0)
-    assert jaxops.segment_cumsum(np.ones((2, 3)), ids, **options)[1].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["segment_cumsum", "segment_cumprod", "segment_cumlogsumexp"])
+def test_a_batch_of_ids_needs_an_axis(name):
+    data, ids = np.ones((2, 3)), np.zeros((2, 3), int)
+    for suffix, grad in [("", []), ("_bp", [data])]:
+        with pytest.raises(ValueError, match=rf"^{name}{suffix}: .*\(2, 3\) need an axis.*flatten"):
+            getattr(jaxops, name + suffix)(data, ids, *grad)
 
 
 @pytest.mark.parametrize("kind", ["cumsum", "cumprod", "cumlogsumexp"])

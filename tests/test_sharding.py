@@ -1,6 +1,7 @@
 """Each op and bp op on four devices, with its batch sharded."""
 
 import functools
+import itertools
 import math
 import re
 
@@ -221,3 +222,51 @@ def test_forward_mode_and_vmap_on_an_explicit_mesh(subject):
     with jax.set_mesh(mesh):
         results = tangents(subject.ours)(jax.device_put(batch, P("batch")))
     assert_close(results, tangents(subject.plain)(batch))
+
+
+@each_subject(quick=("xw_plus_b", "cumprod"))
+def test_reduced_and_unreduced_arrays(subject):
+    """JAX gives the gradient of each kind the other's type."""
+    expected = with_gradients(subject.plain, subject)(subject.sample.arrays)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        for own, dual in itertools.permutations(["reduced", "unreduced"]):
+            spec = P(**{own: {"batch"}})
+            floats = jax.reshard(jax.device_put(subject.sample.floats, P()), spec)
+            gradients, output = with_gradients(subject.ours, subject)(
+                subject.sample.arrays | floats
+            )
+            for gradient in jax.tree.leaves(gradients):
+                assert getattr(jax.typeof(gradient).sharding.spec, dual) == {"batch"}
+            assert_close((jax.reshard(gradients, P()), output), expected)
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_reduced_weight_beside_a_sharded_batch(is_mapped):
+    specs = P(None, None, reduced={"batch"}), P("batch")
+
+    def layer(w, x):
+        return jaxops.xw_plus_b(x, w) * jaxops.reduce_max(w)
+
+    def private(w, x):
+        grads = jaxops.clipped_grad(lambda w, x: (x @ w).sum(), 4.0)(w, x).grads
+        return jax.lax.psum(grads, "batch") if is_mapped else grads
+
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        arrays = jax.device_put((np.ones((8, 8)), np.ones((8, 8))), specs)
+        if is_mapped:
+            layer = jax.shard_map(layer, in_specs=specs, out_specs=P("batch"))
+            private = jax.shard_map(private, in_specs=specs, out_specs=P())
+        dw = jax.jit(jax.grad(lambda *xs: layer(*xs).sum()))(*arrays)
+        assert_close(jax.reshard(dw, P()), np.full((8, 8), 8 + 8**3 / 64))
+        assert_close(jax.jit(private)(*arrays), np.full((8, 8), 4.0))
+
+
+def test_an_unreduced_array_under_shard_map_is_refused():
+    def peak(x):
+        return jaxops.reduce_max(jax.lax.pcast(x, "batch", to="unreduced"))
+
+    mapped = jax.shard_map(
+        peak, mesh=make_mesh(AxisType.Explicit), in_specs=P("batch"), out_specs=P()
+    )
+    with pytest.raises(ValueError, match=r"^reduce_max: .*unreduced.*psum\(array, \('batch',\)\)"):
+        mapped(placed(np.ones(4), make_mesh(AxisType.Explicit), P("batch")))

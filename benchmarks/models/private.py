@@ -37,6 +37,12 @@ def _private(
     )
 
 
+def _ranking_loss(layers: Any, pair: Array) -> Array:
+    """The gradients of the two sequences nearly cancel."""
+    rewards = perceptron(layers, pair, jax.nn.gelu).mean(1).sum(-1)
+    return -jax.nn.log_sigmoid(rewards[0] - rewards[1])
+
+
 def models() -> Iterator[Model]:
     yield _private(
         "MLP",
@@ -63,4 +69,13 @@ def models() -> Iterator[Model]:
         "512-2048-512, 16 sequences of 64",
         lambda layers, x, y: jnp.square(x + perceptron(layers, x, jax.nn.gelu) - y).sum(1).mean(),
         lambda rng: [dense_layers(rng, 512, 2048, 512), *rng.standard_normal((2, 16, 64, 512))],
+    )
+    yield _private(
+        "ranking",
+        "the same block, on 16 pairs of 32 tokens that are 1% apart",
+        _ranking_loss,
+        lambda rng: [
+            dense_layers(rng, 512, 2048, 512),
+            rng.standard_normal((16, 1, 32, 512)) + rng.standard_normal((16, 2, 32, 512)) / 100,
+        ],
     )

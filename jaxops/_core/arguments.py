@@ -18,11 +18,13 @@ from jax.typing import DTypeLike
 from jaxops._core.dtypes import (
     Dtypes,
     compute_dtype,
+    held_dtype,
     is_complex,
     is_float,
     is_inexact,
     promoted_dtype,
     real_dtype,
+    sum_dtype,
 )
 
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
@@ -34,11 +36,16 @@ _ID_LIMIT = 2**31
 
 
 def cast(array: Operand, dtype: DTypeLike) -> Operand:
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
-    if array.dtype == dtype:
-        return array
+    if isinstance(array, Array):
+        return array if array.dtype == dtype else array.astype(dtype)
     with np.errstate(over="ignore"):
-        return array.astype(dtype)
+        array = array.astype(dtype, copy=False)
+    # With x64 off, a compiled call would narrow a host array again.
+    return array if held_dtype(array) == dtype else jnp.asarray(array, dtype)
+
+
+def _default(kind: type) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(kind)
 
 
 def _counted_dtype(array: Operand, real: np.dtype) -> np.dtype:
@@ -101,13 +108,13 @@ class Arguments:
     def floats(self, name: str, value: Any) -> Operand:
         """Data in which integers become the default float."""
         array = self._checked_array(name, value)
-        return cast(array, array.dtype if is_inexact(array) else float)
+        return cast(array, held_dtype(array) if is_inexact(array) else _default(float))
 
     def numbers(self, name: str, value: Any) -> Operand:
         """Data in which integers stay integers, and booleans become the default integer."""
         array = self._checked_array(name, value)
         self._require_64_bits(name, value, array)
-        narrowed = cast(array, int if array.dtype == bool else array.dtype)
+        narrowed = cast(array, _default(int) if array.dtype == bool else held_dtype(array))
         if (
             isinstance(array, np.ndarray)
             and array.itemsize > narrowed.itemsize
@@ -124,6 +131,11 @@ class Arguments:
     def data(self, name: str, value: Any, keeps_integers: bool) -> Operand:
         return self.numbers(name, value) if keeps_integers else self.floats(name, value)
 
+    def terms(self, name: str, value: Any, keeps_integers: bool) -> Operand:
+        """`data` to add or multiply, in which narrow integers are widened as by `jnp.sum`."""
+        array = self.data(name, value, keeps_integers)
+        return cast(array, sum_dtype(array.dtype))
+
     def floats_together(self, **values: Any) -> tuple[list[Operand], Dtypes]:
         """Arrays for one formula. Lists, scalars and integers count as the others' float type."""
         arrays = [
@@ -135,16 +147,16 @@ class Arguments:
             for value, array in zip(values.values(), arrays, strict=True)
         ]
         deciding = list(itertools.compress(arrays, typed)) or list(filter(is_inexact, arrays))
-        common = promoted_dtype(*deciding) if deciding else jax.dtypes.canonicalize_dtype(float)
+        common = promoted_dtype(*deciding) if deciding else _default(float)
         counted = [
-            array.dtype if keeps_type else _counted_dtype(array, real_dtype(common))
+            held_dtype(array) if keeps_type else _counted_dtype(array, real_dtype(common))
             for array, keeps_type in zip(arrays, typed, strict=True)
         ]
         held = [
             cast(array, dtype if keeps_type else compute_dtype(dtype))
             for array, dtype, keeps_type in zip(arrays, counted, typed, strict=True)
         ]
-        return held, Dtypes(tuple(map(jax.dtypes.canonicalize_dtype, counted)))
+        return held, Dtypes(tuple(counted))
 
     def mask(self, name: str, value: Any) -> Operand:
         """Booleans, or integers in which all but zero is true."""
@@ -275,12 +287,12 @@ def as_int32_ids(ids: Operand) -> Operand:
     """Narrow ids so that none wraps into range: those that int32 cannot hold become negative."""
     if ids.dtype.itemsize == 8:
         xp: Any = np if isinstance(ids, np.ndarray) else jnp
-        return xp.where((ids >= 0) & (ids < _ID_LIMIT), ids.astype(np.int32), np.int32(-1))
+        return xp.where(ids >> 31 == 0, ids.astype(np.int32), np.int32(-1))
     return cast(ids, np.int32)
 
 
-def as_run_ids(ids: Operand, axis: int | None) -> Operand:
+def as_run_ids(ids: Operand, axis: int) -> Operand:
     """Ids that change where these do along `axis`. Cut to 32 bits, two host ids might not."""
     if not isinstance(ids, np.ndarray):
         return ids
-    return np.cumsum(ids != np.roll(ids, 1, axis), axis, np.int32).reshape(ids.shape)
+    return np.cumsum(ids != np.roll(ids, 1, axis), axis, np.int32)

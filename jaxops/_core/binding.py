@@ -17,16 +17,19 @@ from jaxops._core.backends import (
     Residuals,
     Results,
 )
-from jaxops._core.dtypes import is_inexact
-from jaxops._core.paths import Function, KernelPath, Paths
-from jaxops._core.primitives import (
-    apply,
-    apply_linear,
-    checkable,
-    pick,
-    put,
+from jaxops._core.dtypes import is_inexact, upcast_as_stored
+from jaxops._core.forms import Form, Live, derivative_along, pick, put, widened
+from jaxops._core.paths import Function, KernelPath, Paths, rounding
+from jaxops._core.primitives import apply, apply_linear, checkable
+from jaxops._core.sharding import (
+    Shards,
+    Spec,
+    lacking_axes,
+    shard_shape,
+    spec_of,
+    vary_alike,
+    with_result_specs,
 )
-from jaxops._core.sharding import Shards, Spec, shard_shape, spec_of, vary_alike, with_result_specs
 from jaxops._core.target import Target, current_target, tracing_for
 
 
@@ -50,6 +53,7 @@ class Binding:
         contract = definition.contract
         self.partitioning = [p for p, k in self.kernels.items() if k.partitions(options, *operands)]
         self.n_forgotten = int(contract.is_linear(options))
+        self.sums_shared_gradient = bool(self.portable.shared_gradient)
 
         leaves, self.operand_tree = jax.tree.flatten(tuple(operands))
         self.operand_types = [ArrayType(leaf.shape, leaf.dtype) for leaf in leaves]
@@ -110,8 +114,8 @@ class Binding:
         live = [is_inexact(leaf) for leaf in leaves]
         grads = with_result_specs(lambda *xs: xs, self.output_specs)(*jax.tree.leaves(grad))
         fixed = [*leaves[self.n_forgotten :], *self._in_order(residuals)]
-        push = self._push(live, [ArrayType(x.shape, x.dtype) for x in grads])
-        gradients = checkable(apply_linear(self._pull(live), push, fixed, grads))
+        form = Form.first_order(self, [ArrayType(x.shape, x.dtype) for x in grads], live, True)
+        gradients = checkable(apply_linear(form, fixed, {0: grads}))
         return self.operand_tree.unflatten(put([None] * len(leaves), live, gradients))
 
     def _in_order(self, residuals: Residuals) -> list[Array]:
@@ -128,8 +132,8 @@ class Binding:
             return [None] * len(results)
         residuals = results[len(self.output_types) :]
         fixed = [*operands[self.n_forgotten :], *residuals]
-        push = self._push(live, self.output_types)
-        moved = apply_linear(push, self._pull(live), fixed, pick(tangents, live))
+        form = Form.first_order(self, self.output_types, live, False)
+        moved = apply_linear(form, fixed, {1: pick(tangents, live)})
         return [*moved, *[None] * len(residuals)]
 
     def _split(self, args: Sequence[Array]) -> tuple[Any, Residuals, Sequence[Array]]:
@@ -140,62 +144,84 @@ class Binding:
         operands = self.operand_tree.unflatten(args[:n_operands])
         return operands, self._by_name(args[n_operands:n_fixed]), args[n_fixed:]
 
-    def _pull(self, live: list[bool]) -> Paths:
+    def pull(self, live: Live, directions: Sequence[Live], is_wide: Sequence[bool]) -> Paths:
         """The bp op: from the output's cotangent to those of the `live` operands."""
+
+        def gradients(backend: Backend[Any], *args: Any) -> Sequence[Array]:
+            result = backend.backward(self.options, *args)
+            return pick(self.operand_tree.flatten_up_to(tuple(result)), live)
+
+        return self._pull(gradients, live, directions, is_wide)
+
+    def shared_pull(self, live: Live, directions: Sequence[Live], is_wide: bool) -> Paths:
+        """The first result of `pull`, summed over the `rank` leading axes of the other arrays."""
+
+        def gradient(backend: Backend[Any], *args: Any, rank: int) -> Sequence[Array]:
+            assert backend.shared_gradient
+            return [backend.shared_gradient(self.options, rank, *args)]
+
+        return self._pull(gradient, (True, *[False] * len(live[1:])), directions, [is_wide])
+
+    def _pull(
+        self,
+        gradients: Callable[..., Sequence[Array]],
+        live: Live,
+        directions: Sequence[Live],
+        is_wide: Sequence[bool],
+    ) -> Paths:
+        """A result that `is_wide` will be added to others, so it is not rounded to a half type."""
         name = f"{self.name}_bp"
-        types = pick(self.operand_types, live)
         arguments = [
             *self.shard_specs[self.n_forgotten :],
             *self.residual_specs,
             *self.output_specs,
         ]
         shards = Shards(arguments, pick(self.shard_specs, live))
+        pairs = zip(is_wide, shards.results, strict=True)
+        is_wide = [wide or bool(lacking_axes(spec, arguments)) for wide, spec in pairs]
+        types = widened(pick(self.operand_types, live), is_wide)
+        is_upcast = put([False] * len(live), live, is_wide)
 
         def flat(backend: Backend[Any]) -> Function:
-            def pull(*args: Array) -> list[Array]:
+            def pull(*args: Array, **options: Any) -> list[Array]:
                 operands, residuals, grads = self._split(args)
+                leaves = jax.tree.leaves(operands)
+                leaves = put(leaves, is_upcast, map(upcast_as_stored, pick(leaves, is_upcast)))
+                arrays = self.output_tree.unflatten(grads), residuals
                 with jax.named_scope(name):
-                    grad = self.output_tree.unflatten(grads)
-                    result = backend.backward(self.options, grad, residuals, *operands)
-                    gradients = pick(self.operand_tree.flatten_up_to(tuple(result)), live)
-                    return _typed(gradients, _of_shard(types, shards.results))
-
-            return pull
-
-        def summing(backend: Backend[Any]) -> Function:
-            def pull(*args: Array, rank: int) -> list[Array]:
-                operands, residuals, (grad,) = self._split(args)
-                assert backend.shared_gradient
-                with jax.named_scope(name):
-                    gradient = backend.shared_gradient(
-                        self.options, rank, grad, residuals, *operands
+                    result = gradients(
+                        backend, *arrays, *self.operand_tree.unflatten(leaves), **options
                     )
-                    return _typed([gradient], _of_shard(types, shards.results)[:1])
+                    return _typed(result, _of_shard(types, shards.results))
 
-            return pull
+            return self._along(pull, directions)
 
         specs = pick(self.operand_specs, live)
-        paths = self._paths(name, types, specs, flat, shards)
-        if not (live[0] and self.portable.shared_gradient):
-            return paths
-        of_shared = self._paths(name, types[:1], specs[:1], summing, shards)
-        return dataclasses.replace(paths, of_shared=of_shared, n_shared=1 - self.n_forgotten)
+        return self._paths(name, types, specs, flat, None if directions else shards)
 
-    def _push(self, live: list[bool], types: Sequence[ArrayType]) -> Paths:
-        """The bp op's transpose: from the `live` operands' tangents to the output's, in `types`."""
+    def push(self, directions: Sequence[Live], types: Sequence[ArrayType]) -> Paths:
+        """The bp op's transpose: from the first direction to the output's tangent, in `types`."""
+        live, *others = directions
 
         def push(*args: Array) -> Sequence[Array]:
             operands, _, tangents = self._split(args)
             every = self.operand_tree.unflatten(put([None] * len(live), live, tangents))
             if (moved := self.portable.tangent(self.options, every, *operands)) is not None:
                 return _typed(jax.tree.leaves(moved), types)
-            pull = functools.partial(self._pull(live).portable, *args[: -len(tangents)])
+            pull = rounding(self.pull(live, [], [False] * len(tangents)).portable, tangents)
             grads = vary_alike(_zeros(types), args)
             with tracing_for(Target(current_target().platform, is_differentiated=True)):
-                return jax.linear_transpose(pull, *grads)(list(tangents))
+                at_operands = functools.partial(pull, *args[: -len(tangents)])
+                return jax.linear_transpose(at_operands, *grads)(list(tangents))
 
         name = f"{self.name}_jvp"
-        return self._paths(name, types, self.output_specs, lambda _: push, None)
+        return self._paths(
+            name, types, self.output_specs, lambda _: self._along(push, others), None
+        )
+
+    def _along(self, function: Function, directions: Sequence[Live]) -> Function:
+        moves = (live[self.n_forgotten :] for live in directions)
+        return functools.reduce(derivative_along, moves, function)
 
     def _paths(
         self,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 _HALVES = tuple(map(jnp.dtype, ["bfloat16", "float16"]))
@@ -31,6 +31,14 @@ def is_half(array: Any) -> bool:
     return array.dtype in _HALVES
 
 
+def held_dtype(array: Any) -> np.dtype:
+    """The dtype that JAX gives `array`. With x64 off, only one that was asked for has 64 bits."""
+    allows_64_bits = jax.config.values["jax_explicit_x64_dtypes"].name == "ALLOW"
+    if allows_64_bits and not isinstance(array, np.ndarray):
+        return array.dtype
+    return jax.dtypes.canonicalize_dtype(array.dtype)
+
+
 def compute_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype to compute in: float32 for the half types."""
     return jnp.dtype("float32" if dtype in _HALVES else dtype)
@@ -41,6 +49,15 @@ def upcast(x: Array) -> Array:
     return x.astype(compute_dtype(x.dtype))
 
 
+def upcast_as_stored(x: Array) -> Array:
+    """`upcast`, for a rule whose result hangs on the last bit of `x`. It can stop a sum's fusion.
+
+    XLA may skip the rounding of whatever made `x`. A kernel, or a pass that reads `x` from memory,
+    would then see other numbers, and no element might equal the peak that it found.
+    """
+    return lax.reduce_precision(upcast(x), 8, jnp.finfo(x.dtype).nmant) if is_half(x) else x
+
+
 def largest_exponent(dtype: DTypeLike) -> int:
     """The largest `e` for which both `2**e` and `2**-e` are normal numbers."""
     return -int(jnp.finfo(dtype).minexp)
@@ -48,7 +65,7 @@ def largest_exponent(dtype: DTypeLike) -> int:
 
 def promoted_dtype(*arrays: Any) -> np.dtype:
     """The dtype of a result from `arrays`, even under strict promotion. None is passed over."""
-    dtypes = (jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays if array is not None)
+    dtypes = (held_dtype(array) for array in arrays if array is not None)
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*dtypes)
 
@@ -60,6 +77,8 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
 
 def sum_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype of a `jnp.sum`, which has more bits than a small integer type."""
+    if jnp.issubdtype(dtype, jnp.inexact) or jnp.dtype(dtype).itemsize == 8:
+        return jnp.dtype(dtype)
     return jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), dtype)).dtype
 
 
@@ -73,7 +92,7 @@ class Dtypes(NamedTuple):
 
     @staticmethod
     def of(*arrays: Any) -> "Dtypes":
-        return Dtypes(tuple(jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays))
+        return Dtypes(tuple(map(held_dtype, arrays)))
 
     @property
     def promoted(self) -> np.dtype:

@@ -15,7 +15,7 @@ from jaxops._core.binding import Binding
 from jaxops._core.dtypes import compute_dtype, is_complex, is_inexact
 from jaxops._core.pairs import from_pairs, to_pairs
 from jaxops._core.paths import native_refusal
-from jaxops._core.sharding import vary_alike
+from jaxops._core.sharding import vary_alike, without_deferred_sums
 
 Implementation = Literal["xla", "native"] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -69,6 +69,7 @@ class Op(jax.custom_vjp, Generic[Options]):
             return bind(static, operands).backward(operands, residuals, grad)
 
         def run(static: tuple[Options, Implementation], *operands: Any) -> Any:
+            operands = jax.tree.map(functools.partial(without_deferred_sums, name), operands)
             if not _has_complex(operands):
                 return fun(static, *operands)
             return self.on_complex(
@@ -76,7 +77,8 @@ class Op(jax.custom_vjp, Generic[Options]):
             )
 
         def bp(static: tuple[Options, Implementation], grads: Any, *operands: Any) -> Any:
-            grads, *alike = _typed_alike((grads, *operands))
+            whole = functools.partial(without_deferred_sums, f"{name}_bp")
+            grads, *alike = _typed_alike(jax.tree.map(whole, (grads, *operands)))
             if _has_complex(alike):
                 output, pull = jax.vjp(functools.partial(run, static), *alike)
                 gradients = pull(_checked_grad(f"{name}_bp", grads, output))

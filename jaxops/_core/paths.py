@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
@@ -37,39 +37,14 @@ class Paths:
     transparent: bool
     # Each set of arguments, by position, in which the function is linear.
     linear_in: tuple[frozenset[int], ...] = ()
-    # The first result alone, summed over the `rank` leading axes of all but the shared arguments.
-    of_shared: "Paths | None" = None
-    n_shared: int = 0  # the first operand, unless a linear op has forgotten it
 
     def __repr__(self) -> str:
         return self.name
 
     def vmap(self, axes: BatchAxes) -> "Paths":
-        return self._map(lambda function: jax.vmap(function, tuple(axes)))
+        return self.map(lambda function: jax.vmap(function, tuple(axes)))
 
-    def vmap_and_sum(self, axes: BatchAxes, is_summed: Sequence[bool]) -> "Paths":
-        """`vmap`, with some results summed over the batch: the gradients of what it shares."""
-
-        def summing(function: Function) -> Function:
-            return lambda *args: [
-                y.sum(0) if summed else y
-                for y, summed in zip(function(*args), is_summed, strict=True)
-            ]
-
-        each = self.vmap(axes)._map(summing)
-        if not (self.of_shared and is_summed[0] and 0 not in axes[: self.n_shared]):
-            return each
-
-        def replacing_first(function: Function, direct: Function) -> Function:
-            return lambda *args: [*direct(*args), *function(*args)[1:]]
-
-        direct = self.of_shared._map(
-            functools.partial(_on_batch, axes=axes, n_shared=self.n_shared)
-        )
-        # Called with more axes, it serves an enclosing `vmap` that shares the operand too.
-        return dataclasses.replace(each._map(replacing_first, direct), of_shared=direct)
-
-    def _map(self, transform: Callable[..., Function], *others: "Paths") -> "Paths":
+    def map(self, transform: Callable[..., Function], *others: "Paths") -> "Paths":
         """These paths, with each function transformed, beside its like in any `others`."""
         every = self, *others
         return dataclasses.replace(
@@ -82,20 +57,18 @@ class Paths:
                 )
                 for platform, kernel in self.kernels.items()
             },
-            of_shared=None,
+        )
+
+    def rounded_to(self, types: Sequence[Any]) -> "Paths":
+        """A kernel's results may still be added over devices, so lowering rounds those."""
+        return dataclasses.replace(
+            self, outline=rounding(self.outline, types), portable=rounding(self.portable, types)
         )
 
 
-def _on_batch(function: Function, axes: BatchAxes, n_shared: int) -> Function:
-    """For `of_shared`: gives one more batch axis to the other arguments that this `vmap` shares."""
-
-    def run(*args: Array, rank: int = 0) -> Sequence[Array]:
-        stack = jax.vmap(lambda *xs: xs, tuple(axes[n_shared:]))
-        for _ in range(rank):
-            stack = jax.vmap(stack)
-        return function(*args[:n_shared], *stack(*args[n_shared:]), rank=rank + 1)
-
-    return run
+def rounding(function: Function, types: Sequence[Any]) -> Function:
+    """`function`, with results in the dtypes of `types`."""
+    return lambda *args: [y.astype(t.dtype) for y, t in zip(function(*args), types, strict=True)]
 
 
 def _is_on_one_device(module: mlir.ModuleContext) -> bool:

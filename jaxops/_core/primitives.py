@@ -1,12 +1,12 @@
 """The two JAX primitives behind every op.
 
-`apply` is a function with a rule of its own for derivatives. `apply_linear` is a linear map
-that knows its transpose. Both stay opaque until lowering, when the platform is known and either
-that platform's kernel or the portable path takes their place.
+`apply` is a function with a rule of its own for derivatives. `apply_linear` is one of those
+derivatives: a linear map that knows its transposes. Both stay opaque until lowering, when the
+platform is known and either that platform's kernel or the portable path takes their place.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._core.dtypes import is_inexact
-from jaxops._core.paths import BatchAxes, Paths, choose_path
+from jaxops._core.forms import Form, derivative_along, pick, put
+from jaxops._core.paths import BatchAxes, Paths, choose_path, rounding
 from jaxops._core.target import Target, tracing_for
 from jaxops._core.taylor import taylor_series
 
@@ -32,26 +33,15 @@ def apply(paths: Paths, derivative: Derivative, *args: Array) -> list[Array]:
     return _apply_p.bind(*args, paths=paths, derivative=derivative)
 
 
-def apply_linear(
-    paths: Paths, transposed: Paths, fixed: Sequence[Array], linear: Sequence[Array]
-) -> list[Array]:
-    """Compute `paths(*fixed, *linear)`, whose transpose is `transposed(*fixed, *cotangents)`."""
-    return _linear_p.bind(*fixed, *linear, paths=paths, transposed=transposed, n_fixed=len(fixed))
+def apply_linear(form: Form, fixed: Sequence[Array], slots: Mapping[int, Sequence[Array]]) -> Any:
+    """The open slot of `form`, from the arrays of the others."""
+    given = (x for index in form.given for x in slots[index])
+    return _linear_p.bind(*fixed, *given, paths=form.paths, form=form)
 
 
 def checkable(results: Iterable[Array]) -> list[Array]:
     """`checkify` looks for NaN only after JAX's own arithmetic. XLA removes this difference."""
     return [x - 0 if is_inexact(x) else x for x in results]
-
-
-def pick(values: Iterable[Any], chosen: Iterable[bool]) -> list[Any]:
-    return [value for value, is_chosen in zip(values, chosen, strict=True) if is_chosen]
-
-
-def put(values: Iterable[Any], chosen: Iterable[bool], new: Iterable[Any]) -> list[Any]:
-    """The inverse of `pick`: `values`, with `new` in the chosen places."""
-    new = iter(new)
-    return [next(new) if is_chosen else old for old, is_chosen in zip(values, chosen, strict=True)]
 
 
 def _lower(
@@ -66,7 +56,7 @@ def _lower(
 
     def traced(*arrays: Array) -> Sequence[Array]:
         with tracing_for(target), jax.enable_x64(needs_x64):
-            return function(*arrays)
+            return rounding(function, ctx.avals_out)(*arrays)
 
     return mlir.lower_fun(traced, multiple_results=True)(ctx, *args)
 
@@ -142,53 +132,52 @@ def _apply_batch(
 
 
 def _linear_jvp(
-    args: Sequence[Array], tangents: Sequence[Any], *, paths: Paths, transposed: Paths, n_fixed: int
+    args: Sequence[Array], tangents: Sequence[Any], *, paths: Paths, form: Form
 ) -> tuple[list[Array], list[Array]]:
-    fixed, linear = args[:n_fixed], args[n_fixed:]
-    terms: list[Sequence[Array]] = []
-    if any(map(_is_nonzero, tangents[n_fixed:])):
-        moved = [ad.instantiate_zeros(tangent) for tangent in tangents[n_fixed:]]
-        terms.append(apply_linear(paths, transposed, fixed, moved))
-    live = [_is_nonzero(tangent) for tangent in tangents[:n_fixed]]
-    if any(live):
-
-        def portable(*xs: Array) -> Sequence[Array]:
-            return paths.portable(*put(fixed, live, xs), *linear)
-
-        terms.append(jax.jvp(portable, pick(fixed, live), pick(tangents[:n_fixed], live))[1])
-    results = apply_linear(paths, transposed, fixed, linear)
+    (fixed, slots), (of_fixed, of_slots) = form.split(args), form.split(tangents)
+    terms = [
+        apply_linear(form, fixed, slots | {index: list(map(ad.instantiate_zeros, moved))})
+        for index, moved in of_slots.items()
+        if any(map(_is_nonzero, moved))
+    ]
+    of_operands = of_fixed[: len(form.rules.operand_types) - form.rules.n_forgotten]
+    if any(moves := list(map(_is_nonzero, of_operands))):
+        direction = pick(of_operands, moves)
+        if paths.transparent:
+            terms.append(derivative_along(paths.portable, moves)(*args, *direction))
+        else:
+            more = slots | {len(form.slots): direction}
+            terms.append(apply_linear(form.differentiated(moves), fixed, more))
+    results = apply_linear(form, fixed, slots)
     terms = terms or [[jnp.zeros_like(result) for result in results]]
     return results, [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
 
 
 def _linear_transpose(
-    cotangents: Sequence[Any], *args: Any, paths: Paths, transposed: Paths, n_fixed: int
+    cotangents: Sequence[Any], *args: Any, paths: Paths, form: Form
 ) -> list[Array | None]:
-    fixed, linear = args[:n_fixed], args[n_fixed:]
-    if any(map(ad.is_undefined_primal, fixed)):
+    fixed, slots = form.split(args)
+    linear = [index for index, xs in slots.items() if any(map(ad.is_undefined_primal, xs))]
+    if len(linear) != 1 or any(map(ad.is_undefined_primal, fixed)):
         raise NotImplementedError(
             f"{paths.name}: jax.linear_transpose applies to its grad alone; use jax.vjp"
         )
-    results = apply_linear(transposed, paths, fixed, [ad.instantiate_zeros(c) for c in cotangents])
-    wanted = [
-        r if ad.is_undefined_primal(x) else None
-        for x, r in zip(linear, checkable(results), strict=True)
-    ]
-    return [None] * n_fixed + wanted
+    given = slots | {form.open: list(map(ad.instantiate_zeros, cotangents))}
+    results = checkable(apply_linear(form.opened(*linear), fixed, given))
+    wanted = pick(results, map(ad.is_undefined_primal, slots[linear[0]]))
+    return put([None] * len(args), map(ad.is_undefined_primal, args), wanted)
 
 
 def _linear_batch(
-    args: Sequence[Array], axes: BatchAxes, *, paths: Paths, transposed: Paths, n_fixed: int
+    args: Sequence[Array], axes: BatchAxes, *, paths: Paths, form: Form
 ) -> tuple[Sequence[Array], list[int]]:
     args, axes = _batch_first(args, axes)
-    if paths.transparent and None in axes[n_fixed:]:
+    if paths.transparent and any(None in each for each in form.split(axes)[1].values()):
         # A shared weight: transposed in the open, its gradient is one contraction over the batch.
-        results = paths.vmap(axes).portable(*args)
+        batched = form.unrounded().paths.vmap(axes).portable
+        results = rounding(batched, form.slots[form.open].types)(*args)
     else:
-        batched, is_shared = paths.vmap(axes), [axis is None for axis in axes[n_fixed:]]
-        n_results = len(jax.eval_shape(batched.outline, *args))
-        summing = transposed.vmap_and_sum(axes[:n_fixed] + [0] * n_results, is_shared)
-        results = apply_linear(batched, summing, args[:n_fixed], args[n_fixed:])
+        results = apply_linear(form.vmap(axes), *form.split(args))
     return results, [0] * len(results)
 
 

@@ -8,6 +8,8 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from jaxops._core.sums import guarded_sum
+
 Spec = tuple[Any, ...]  # the mesh axes of each array axis
 
 
@@ -44,6 +46,12 @@ class Shards(NamedTuple):
     results: Sequence[Spec]
 
 
+def lacking_axes(spec: Iterable[Any], others: Iterable[Iterable[Any]]) -> tuple[Any, ...]:
+    """The mesh axes that are in one of the `others`, and not in `spec`."""
+    names = set(jax.tree.leaves(list(map(tuple, others))))
+    return tuple(sorted(names - set(jax.tree.leaves(tuple(spec)))))
+
+
 def on_each_shard(
     function: Callable[..., Sequence[Array]], shards: Shards, mesh: AbstractMesh, due: Sequence[Any]
 ) -> Callable[..., list[Array]]:
@@ -56,16 +64,16 @@ def on_each_shard(
     def with_batch(type_: Any, spec: Spec) -> PartitionSpec:
         return PartitionSpec(*type_.sharding.spec[: type_.ndim - len(spec)], *spec)
 
-    def names_in(*specs: PartitionSpec) -> set[Any]:
-        return set(jax.tree.leaves([tuple(spec) for spec in specs]))
+    def summed(part: Array, axes: tuple[Any, ...]) -> Array:
+        return guarded_sum(lambda x: lax.psum(x, axes), part) if axes else part
 
     def mapped(*arrays: Array) -> list[Array]:
         in_specs = tuple(map(with_batch, map(jax.typeof, arrays), shards.arguments))
         out_specs = list(map(with_batch, due, shards.results))
 
         def run(*parts: Array) -> list[Array]:
-            lacking = (tuple(sorted(names_in(*in_specs) - names_in(spec))) for spec in out_specs)
-            return list(map(lax.psum, function(*parts), lacking))
+            lacking = (lacking_axes(spec, in_specs) for spec in out_specs)
+            return list(map(summed, function(*parts), lacking))
 
         with jax.sharding.use_abstract_mesh(mesh):
             each = jax.shard_map(run, in_specs=in_specs, out_specs=out_specs, check_vma=False)
@@ -99,6 +107,28 @@ def vary_alike(arrays: Sequence[Array], others: Sequence[Array] = ()) -> list[Ar
         else array
         for array in arrays
     ]
+
+
+def without_deferred_sums(op: str, array: Array) -> Array:
+    """`array` as a plain value, where its type puts off a sum over devices.
+
+    An `unreduced` array is summed now. A `reduced` one is already whole, and the transpose of this
+    gives its gradient the `unreduced` type that is due.
+    """
+    type_ = jax.typeof(array)
+    manual, spec = type_.manual_axis_type, type_.sharding.spec
+    if manual.unreduced:
+        axes = tuple(sorted(manual.unreduced))
+        raise ValueError(
+            f"{op}: an array is unreduced over {axes}; add up its parts with "
+            f"jax.lax.psum(array, {axes}) first"
+        )
+    if manual.reduced:
+        array = lax.pcast(array, tuple(sorted(manual.reduced)), to="varying")
+    if spec.reduced or spec.unreduced:
+        whole = jax.NamedSharding(type_.sharding.mesh, PartitionSpec(*spec.partitions))
+        array = jax.reshard(array, whole)
+    return array
 
 
 def with_result_specs(

@@ -1,6 +1,6 @@
 """What a rule is being traced for, which decides the form that it takes.
 
-A rule never branches on its data: that stops fusion, and makes each device wait for the others.
+Rules do not branch on their data: that stops fusion, and makes each device wait for the others.
 """
 
 import contextlib

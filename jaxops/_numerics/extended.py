@@ -1,76 +1,25 @@
-"""The number types that portable products run in: plain floats, and extended ones."""
+"""The number types that portable products run in."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.dtypes import largest_exponent
+from jaxops._core.dtypes import is_complex, largest_exponent
 from jaxops._core.sums import to_accumulator
-from jaxops._core.target import current_target
-from jaxops._numerics.floats import bits_dtype, power_of_two
+from jaxops._core.target import Target, current_target, tracing_for
+from jaxops._numerics.floats import bits_dtype, exponent_of, power_of_two
 
-# Far below any other exponent, yet 2**31 of them add up within float32.
+# Far below any other exponent, yet 2**32 of them add up within float32.
 _ZERO_EXPONENT = -1e27
 
 
-class Plain(NamedTuple):
-    """A float. It is quick and can be differentiated, but partial products may leave its range."""
+class Widened(NamedTuple):
+    """A float32 in float64, which has room for one product. Its zeros erase as `Extended`'s do."""
 
     number: Any
-
-    @staticmethod
-    def of(x: Array, erasable: bool = False) -> "Plain":
-        return Plain(x)
-
-    @staticmethod
-    def zero() -> "Plain":
-        return Plain(0.0)
-
-    @staticmethod
-    def one() -> "Plain":
-        return Plain(1.0)
-
-    def times(self, other: "Plain") -> "Plain":
-        return Plain(self.number * other.number)
-
-    def times_or_zero(self, other: "Plain") -> "Plain":
-        return self.times(other)
-
-    def plus(self, other: "Plain") -> "Plain":
-        return Plain(self.number + other.number)
-
-    def value(self) -> Array:
-        return self.number
-
-
-class Erasing(Plain):
-    """A plain number, real or complex, whose zero erases whatever it multiplies."""
-
-    @staticmethod
-    def of(x: Array, erasable: bool = False) -> "Erasing":
-        return Erasing(x)
-
-    @staticmethod
-    def zero() -> "Erasing":
-        return Erasing(0.0)
-
-    @staticmethod
-    def one() -> "Erasing":
-        return Erasing(1.0)
-
-    def times(self, other: Plain) -> "Erasing":
-        return Erasing(jnp.where(self.number == 0, 0, self.number * other.number))
-
-    def times_or_zero(self, other: Plain) -> "Erasing":
-        return Erasing(jnp.where(other.number == 0, 0, self.times(other).number))
-
-    def plus(self, other: Plain) -> "Erasing":
-        return Erasing(self.number + other.number)
-
-
-class Widened(Plain):
-    """A float32 in float64, which has room for one product. Its zeros erase as `Extended`'s do."""
 
     @staticmethod
     def of(x: Array, erasable: bool = False) -> "Widened":
@@ -84,19 +33,22 @@ class Widened(Plain):
     def one() -> "Widened":
         return Widened(1.0)
 
-    def times(self, earlier: Plain) -> "Widened":
+    def times(self, earlier: "Widened") -> "Widened":
         is_erased = (self.number == 0) | ((earlier.number == 0) & ~jnp.isnan(self.number))
         return Widened(jnp.where(is_erased, 0, self.number * earlier.number))
 
-    def times_or_zero(self, other: Plain) -> "Widened":
+    def times_or_zero(self, other: "Widened") -> "Widened":
         return Widened(jnp.where(other.number == 0, 0, self.times(other).number))
 
-    def plus(self, other: Plain) -> "Widened":
+    def plus(self, other: "Widened") -> "Widened":
         return Widened(self.number + other.number)
+
+    def value(self) -> Array:
+        return self.number
 
 
 class Extended(NamedTuple):
-    """`mantissa * 2**exponent`, which neither overflows nor underflows. It has no derivative.
+    """`mantissa * 2**exponent`, which neither overflows nor underflows.
 
     A zero is marked in the exponent, so it erases whatever the mantissa holds: an infinity, or
     the `inf - inf` of terms that it multiplies one by one. Nothing erases a NaN in the exponent.
@@ -110,7 +62,7 @@ class Extended(NamedTuple):
         """`x`, whose NaNs outlast a later zero factor unless they are `erasable`."""
         # The rounding of equal factors compounds. On a GPU, float64 would move half as much again.
         x = to_accumulator(x) if current_target().platform == "cpu" else x
-        x, info = lax.stop_gradient(x), jnp.finfo(x.dtype)
+        info = jnp.finfo(x.dtype)
         digits, bias = int(info.nmant), largest_exponent(x.dtype) + 1
         is_subnormal = jnp.abs(x) < info.tiny
         bits = jnp.where(is_subnormal, x * 2.0**digits, x).view(bits_dtype(x.dtype))
@@ -121,50 +73,117 @@ class Extended(NamedTuple):
         exponent = jnp.where(x == 0, _ZERO_EXPONENT, exponent)
         return Extended(mantissa, exponent if erasable else jnp.where(jnp.isnan(x), x, exponent))
 
-    @staticmethod
-    def zero() -> "Extended":
-        return Extended(1.0, _ZERO_EXPONENT)
+    @classmethod
+    def zero(cls) -> Self:
+        return cls(1.0, _ZERO_EXPONENT)
 
-    @staticmethod
-    def one() -> "Extended":
-        return Extended(1.0, 0.0)
+    @classmethod
+    def one(cls) -> Self:
+        return cls(1.0, 0.0)
 
-    def times(self, earlier: "Extended") -> "Extended":
+    def times(self, earlier: Self) -> Self:
         """The product, in which an `earlier` zero does not erase a NaN."""
         mantissa = self.mantissa * earlier.mantissa
         exponent = self.exponent + jnp.where(jnp.isnan(self.mantissa), 0, earlier.exponent)
-        carries = jnp.abs(mantissa) >= 2
-        return Extended(
-            jnp.where(carries, mantissa / 2, mantissa), jnp.where(carries, exponent + 1, exponent)
-        )
+        return type(self)(mantissa, exponent)._normalized()
 
-    def times_or_zero(self, other: "Extended") -> "Extended":
+    def times_or_zero(self, other: Self) -> Self:
         """A last product, in which either zero erases a NaN."""
-        return Extended(self.mantissa * other.mantissa, self.exponent + other.exponent)
+        return type(self)(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
-    def plus(self, other: "Extended") -> "Extended":
+    def plus(self, other: Self) -> Self:
         exponent = jnp.maximum(self.exponent, other.exponent)
-        first, second = (x._live() * power_of_two(x.exponent - exponent) for x in (self, other))
+        first, second = (_scaled(x._live(), x.exponent - exponent) for x in (self, other))
         total = first + second
-        return Extended(
+        return type(self)(
             total, jnp.where(total == 0, jnp.minimum(exponent, _ZERO_EXPONENT), exponent)
         )
 
     def value(self) -> Array:
         half = jnp.floor(self.exponent / 2)
-        product = self._live() * power_of_two(half) * power_of_two(self.exponent - half)
-        return jnp.where(jnp.isnan(half), half, product)
+        product = _scaled(_scaled(self._live(), half), self.exponent - half)
+        return jnp.where(jnp.isnan(half), half.astype(product.dtype), product)
+
+    def _normalized(self) -> Self:
+        mantissa, exponent = self
+        carries = jnp.abs(mantissa) >= 2
+        return type(self)(
+            jnp.where(carries, mantissa / 2, mantissa), jnp.where(carries, exponent + 1, exponent)
+        )
 
     def _live(self) -> Array:
         return jnp.where(self.exponent < _ZERO_EXPONENT / 2, 0, self.mantissa)
 
 
-Number = Any  # one of the types above
-NumberType = type[Plain] | type[Extended]
+class ExtendedComplex(Extended):
+    """Both parts share the exponent. A zero factor always erases a NaN that came before it."""
+
+    @staticmethod
+    def of(x: Array, erasable: bool = True) -> "ExtendedComplex":
+        exponent = jnp.where(x == 0, _ZERO_EXPONENT, jnp.zeros_like(x.real))
+        return ExtendedComplex(x, exponent)._normalized()
+
+    def _normalized(self) -> Self:
+        mantissa, exponent = self
+        shift = exponent_of(jnp.maximum(jnp.abs(mantissa.real), jnp.abs(mantissa.imag)))
+        return type(self)(_scaled(mantissa, -shift), exponent + shift)
 
 
-def number_type(is_complex: bool = False, fits_float64: bool = False) -> NumberType:
-    """What to multiply in. An op's second derivatives have only the range of plain floats."""
-    if current_target().is_differentiated:
-        return Plain
-    return Erasing if is_complex else Widened if fits_float64 else Extended
+def _scaled(x: Array, exponent: Array) -> Array:
+    """`x * 2**exponent`. A complex product would make NaN of the part beside an infinite one."""
+    scale = power_of_two(exponent)
+    return lax.complex(x.real * scale, x.imag * scale) if is_complex(x) else x * scale
+
+
+Number = Any  # one of the types in this file
+
+
+class Dual(NamedTuple):
+    """A number and its tangent, each with a range of its own. Either may be a `Dual` in turn."""
+
+    primal: Number
+    tangent: Number
+
+    def zero(self) -> "Dual":
+        return Dual(self.primal.zero(), self.primal.zero())
+
+    def one(self) -> "Dual":
+        return Dual(self.primal.one(), self.primal.zero())
+
+    def times(self, earlier: "Dual") -> "Dual":
+        return self._product(earlier, type(self.primal).times)
+
+    def times_or_zero(self, other: "Dual") -> "Dual":
+        return self._product(other, type(self.primal).times_or_zero)
+
+    def plus(self, other: "Dual") -> "Dual":
+        return Dual(self.primal.plus(other.primal), self.tangent.plus(other.tangent))
+
+    def _product(self, other: "Dual", times: Callable[[Number, Number], Number]) -> "Dual":
+        tangent = times(self.primal, other.tangent).plus(times(self.tangent, other.primal))
+        return Dual(times(self.primal, other.primal), tangent)
+
+
+def evaluate(
+    formula: Callable[..., list[Number]],
+    *arrays: Array,
+    lift: Callable[[Array], Number] = Extended.of,
+) -> list[Array]:
+    """The values of `formula` on `arrays` as numbers. In forward mode, its derivatives keep their
+    range and their zeros too: they are the same formula on dual numbers.
+    """
+
+    def values(*arrays: Array) -> list[Array]:
+        with tracing_for(Target(current_target().platform, is_differentiated=False)):
+            return [result.value() for result in formula(*map(lift, arrays))]
+
+    if not current_target().is_differentiated:
+        return values(*arrays)
+
+    def tangents(*numbers: Number) -> list[Number]:
+        duals = map(Dual, numbers[: len(arrays)], numbers[len(arrays) :])
+        return [result.tangent for result in formula(*duals)]
+
+    function = jax.custom_jvp(values)
+    function.defjvp(lambda xs, ts: (function(*xs), evaluate(tangents, *xs, *ts, lift=lift)))
+    return function(*arrays)

@@ -26,13 +26,12 @@ def computed_once(x: Array) -> Array:
 
     XLA repeats a cheap producer in each pass, and may round `a * b + c` differently in each.
     """
-    target = current_target()
-    if target.is_differentiated or not is_float(x):
+    if not is_float(x):
         return x
-    if target.platform != "cpu":
+    if current_target().platform != "cpu":
         return lax.optimization_barrier(x)
     # On a CPU, XLA 0.10 fuses across a barrier. It never repeats a division.
-    return x / jnp.where(jnp.isnan(x), x, 1)
+    return x / lax.stop_gradient(jnp.where(jnp.isnan(x), x, 1))
 
 
 def rounded_as(x: Array, dtype: DTypeLike) -> Array:

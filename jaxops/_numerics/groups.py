@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.sums import to_accumulator
 from jaxops._core.target import current_target
-from jaxops._numerics.extended import number_type
+from jaxops._numerics.extended import Extended, Number, evaluate
 from jaxops._numerics.products import SplitProduct
 from jaxops._numerics.scan_axis import ScanAxis, run_starts
 from jaxops._numerics.views import View
@@ -220,7 +220,7 @@ class Segments:
         order, ids, boundaries = self._sorted()
         scan_axis = ScanAxis(0, boundaries=self._as_column(boundaries))
         is_last = ScanAxis(0, reverse=True).shift(boundaries, True)
-        products = scan_axis.products(number_type().of(self.keep(x, 1)[order])).value()
+        products = scan_axis.products(Extended.of(self.keep(x, 1)[order])).value()
         return self._scatter("set", products, 1, jnp.where(is_last, ids, -1))
 
     def product_of_others(self, x: Array, factor: Array) -> Array:
@@ -243,8 +243,9 @@ def _limits(dtype: np.dtype) -> tuple[float, float]:
 
 def _product_of_others(scan_axis: ScanAxis, x: Array, factor: Array) -> Array:
     """What came before, times what follows. Unlike a division, it has derivatives at a zero."""
-    number: Any = number_type()
-    before, after = (
-        way.products_before(number.of(x)) for way in (scan_axis, scan_axis.backwards())
-    )
-    return before.times(after).times(number.of(factor)).value()
+
+    def formula(x: Number, factor: Number) -> list[Number]:
+        before, after = (way.products_before(x) for way in (scan_axis, scan_axis.backwards()))
+        return [before.times(after).times(factor)]
+
+    return evaluate(formula, x, factor)[0]

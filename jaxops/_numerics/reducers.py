@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.backends import ArrayType, Residuals
-from jaxops._core.dtypes import compute_dtype
+from jaxops._core.dtypes import compute_dtype, upcast, upcast_as_stored
 from jaxops._core.sums import (
     HEADROOM,
     guarded_dot,
@@ -48,6 +48,8 @@ class Reducer:
     takes_complex: ClassVar[bool] = False
     # Whether the value is one of the elements, so that an empty segment needs `default_fill`.
     is_extreme: ClassVar[bool] = False
+    # Whether it takes differences between elements, which the rounding of a half type can swamp.
+    compares: ClassVar[bool] = False
     # A value that changes nothing when it joins a group, if there is one.
     neutral: ClassVar[float | None] = None
     # (groups, x, x's tangent) -> the value's tangent, where `backward` is not linear in form.
@@ -59,6 +61,9 @@ class Reducer:
 
     def backward(self, groups: Groups, x: Array, grad: Array, residuals: Residuals) -> Array:
         raise NotImplementedError
+
+    def upcast(self, x: Array) -> Array:
+        return upcast_as_stored(x) if self.compares else upcast(x)
 
     def contributes(self, groups: Groups, x: Array, residuals: Residuals) -> Array | bool:
         """Where an element may have a gradient other than zero."""
@@ -140,7 +145,7 @@ class Product(Reducer):
 class Max(Reducer):
     name = "max"
     residuals = ("value", "ties")
-    keeps_integers = is_extreme = True
+    keeps_integers = is_extreme = compares = True
 
     def extreme(self, groups: Groups, x: Array) -> Array:
         return groups.max(x)
@@ -238,6 +243,7 @@ class LogSumExp(Reducer):
 
     name = "logsumexp"
     residuals = ("peak", "rest")
+    compares = True
     neutral = -float("inf")
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
@@ -277,6 +283,7 @@ class Variance(Reducer):
 
     name = "variance"
     residuals = ("scale", "center", "offset", "factor")
+    compares = True
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
         size = groups.size(np.float64 if has_accumulator(x) else x.dtype)

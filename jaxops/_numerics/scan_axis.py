@@ -158,9 +158,9 @@ def run_starts(ids: Array, axis: int) -> Array:
 
 
 def run_boundaries(ids: Array, view: View) -> Array:
-    """`run_starts` of the ids of the leading axes of `view`, to broadcast against merged data."""
-    starts = run_starts(View(ids.shape, view.axes).merge(ids), view.axis)
-    return jnp.expand_dims(starts, range(starts.ndim, len(view.other_sizes) + 1))
+    """`run_starts` of the ids of the leading axes of `view`, to broadcast against the data."""
+    starts = run_starts(ids, view.axis)
+    return jnp.expand_dims(starts, range(ids.ndim, len(view.shape)))
 
 
 def _on_axis(ndim: int, axis: int, value: Any, elsewhere: Any) -> list[Any]:

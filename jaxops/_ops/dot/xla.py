@@ -61,3 +61,14 @@ class PortableDense(Portable[DenseOptions]):
         dw = _matmul(options, x, grad, [1] if options.transpose_a else batch, batch)
         db = None if b is None else upcast(grad).sum(batch)
         return dx.T if options.transpose_a else dx, dw.T if options.transpose_b else dw, db
+
+    def tangent(
+        self, options: DenseOptions, tangents: Sequence[Any], x: Array, w: Array, b: Array | None
+    ) -> Array:
+        dx, dw, db = tangents
+        pairs = [pair for pair in [(dx, w), (x, dw)] if all(each is not None for each in pair)]
+        terms = [self.forward(options, *pair, None)[0] for pair in pairs]
+        if db is not None:
+            batch, outputs = options.output_axes(x.shape, w.shape)
+            terms.append(jnp.broadcast_to(upcast(db), (*batch, outputs)))
+        return functools.reduce(jnp.add, terms)

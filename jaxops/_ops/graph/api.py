@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxops._core.arguments import Arguments, ArrayLike, Operand, as_int32_ids
 from jaxops._core.backends import Definition
-from jaxops._core.dtypes import Dtypes
+from jaxops._core.dtypes import Dtypes, sum_dtype
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._numerics import reducers
 from jaxops._ops.graph.contract import (
@@ -189,7 +189,8 @@ class GatherSegmentReduce(Op[GraphOptions]):
         check.require_shape("segment_ids", targets, sources.shape, "source_ids")
         if weights is None:
             rows = check.data("data", data, reducer.keeps_integers)
-            factors, dtypes = None, Dtypes.of(rows)
+            dtype = rows.dtype if reducer.is_extreme else sum_dtype(rows.dtype)
+            factors, dtypes = None, Dtypes((dtype,))
         else:
             (rows, factors), dtypes = check.floats_together(data=data, weights=weights)
             of_messages = sources.shape + rows.shape[1:]

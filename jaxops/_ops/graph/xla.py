@@ -66,10 +66,10 @@ class _Graph:
             rows = computed_once(self.sources.spread(data))
         else:
             rows = self.sources.spread(computed_once(data))
-        self.rows, self.weights = rows.astype(dtype), None
+        self.rows, self.weights = options.reducer.upcast(rows).astype(dtype), None
         if weights is not None:
             weights = computed_once(weights) if options.reducer.is_extreme else weights
-            weights = _by_edge(weights.astype(dtype), edge_rank)
+            weights = _by_edge(options.reducer.upcast(weights).astype(dtype), edge_rank)
             self.weights = jnp.expand_dims(weights, range(weights.ndim, data.ndim))
             if current_target().is_differentiated:  # otherwise the scatters drop those edges
                 self.weights = self.targets.keep(self.weights)

@@ -14,7 +14,7 @@ from jaxops._core.backends import ArrayType, Definition
 from jaxops._core.dtypes import compute_dtype, is_complex, is_float, promoted_dtype, real_dtype
 from jaxops._core.op import Op, Request, with_bare_signature
 from jaxops._core.pairs import from_pairs, to_pairs
-from jaxops._core.sharding import spec_of, vary_alike
+from jaxops._core.sharding import spec_of, vary_alike, without_deferred_sums
 from jaxops._ops.per_example.contract import ClippedSumContract, ClippedSumOptions
 from jaxops._ops.per_example.factoring import Value, with_factors
 from jaxops._ops.per_example.xla import PortableClippedSum
@@ -150,6 +150,8 @@ def _clipped_grad(
     bound: Array,
     where: Array | None,
 ) -> ClippedGrad:
+    whole = functools.partial(without_deferred_sums, _check.op)
+    params, batch = jax.tree.map(whole, (params, batch))
     given, structure = jax.tree.flatten(params)
     # Under `shard_map`, the gradient of a replicated parameter would be summed over the devices.
     leaves = vary_alike(list(map(to_pairs, given)), jax.tree.leaves(batch))

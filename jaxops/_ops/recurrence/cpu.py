@@ -74,5 +74,5 @@ class CpuRecurrence(CpuKernel[RecurrenceOptions]):
             "db": b.dtype if initial is None else arrays.dtype,
         }
         da, db = _scan("_bp", arrays, results, a=a, b=b, grad=grad)
-        dinitial = arrays.initial_gradient(arrays.lift(upcast(db)))
-        return arrays.gradients(da, db, dinitial)
+        dinitial = arrays.initial_gradient(arrays.lift(arrays.a), arrays.lift(upcast(db)))
+        return arrays.gradients(da, db, dinitial.value())

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxops._core.backends import Gradients
 from jaxops._core.dtypes import compute_dtype, is_complex
 from jaxops._core.sums import has_accumulator, summed_to
-from jaxops._numerics.extended import Number, number_type
+from jaxops._numerics.extended import Extended, ExtendedComplex, Number, Widened
 from jaxops._numerics.scan_axis import ScanAxis
 from jaxops._numerics.views import View
 from jaxops._ops.recurrence.contract import RecurrenceOptions
@@ -25,7 +25,8 @@ class Operands:
         self.a, self.b, self.initial = self.full(a), self.full(b), self.step(initial)
         self.given = a, b, initial
         is_one_step = self.view.length == 1 and has_accumulator(self.b)
-        self.number = number_type(is_complex(self.b), is_one_step)
+        real: Number = Widened if is_one_step else Extended
+        self.number = ExtendedComplex if is_complex(self.b) else real
 
     def lift(self, x: Array) -> Number:
         return self.number.of(x, erasable=True)  # a zero gate resets a NaN
@@ -36,17 +37,19 @@ class Operands:
     def step(self, x: Array | None) -> Array:
         return jnp.broadcast_to(0 if x is None else x, self.view.other_sizes).astype(self.dtype)
 
-    def initial_gradient(self, db: Number) -> Array:
-        def first(x: Array) -> Array:  # a slice, which is empty if there are no steps
+    def initial_gradient(self, a: Number, db: Number) -> Number:
+        """With the axis of time, which has one step, or none if `b` has none."""
+
+        def first(x: Array) -> Array:
             x = lax.rev(x, [axis]) if self.scan_axis.reverse else x
             return lax.slice_in_dim(x, 0, jax.core.min_dim(self.view.length, 1), axis=axis)
 
         axis = self.scan_axis.axis
-        return self.lift(first(self.a)).times(jax.tree.map(first, db)).value().sum(axis)
+        return jax.tree.map(first, a).times(jax.tree.map(first, db))
 
-    def gradients(self, *gradients: Array) -> Gradients:
+    def gradients(self, da: Array, db: Array, dinitial: Array) -> Gradients:
         """Those of the gates, the inputs and the initial state, as these were given."""
-        pairs = zip(gradients, self.given, strict=True)
+        pairs = zip((da, db, dinitial.sum(self.scan_axis.axis)), self.given, strict=True)
         return [
             None if x is None else summed_to(dx if is_complex(x) else dx.real, x.shape)
             for dx, x in pairs

@@ -12,7 +12,7 @@ from jaxops._ops.reduce.contract import ReductionOptions
 
 class PortableReduction(Portable[ReductionOptions]):
     def forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
-        results = options.reducer.forward(options.slices(x, mask), upcast(x))
+        results = options.reducer.forward(options.slices(x, mask), options.reducer.upcast(x))
         return results["value"], results
 
     def backward(
@@ -23,8 +23,8 @@ class PortableReduction(Portable[ReductionOptions]):
         x: Array,
         mask: Array | None,
     ) -> Gradients:
-        slices = options.slices(x, mask)
-        dx = options.reducer.backward(slices, slices.keep(upcast(x)), upcast(grad), residuals)
+        slices, reducer = options.slices(x, mask), options.reducer
+        dx = reducer.backward(slices, slices.keep(reducer.upcast(x)), upcast(grad), residuals)
         return slices.keep(dx), None
 
     def tangent(

@@ -62,7 +62,7 @@ class Scan(_ScanOp):
     def _request(
         self, check: Arguments, x: ArrayLike, axis: Axis, exclusive: bool, reverse: bool
     ) -> Request[ScanOptions]:
-        data = check.data("x", x, self.monoid.keeps_integers)
+        data = check.terms("x", x, self.monoid.keeps_integers)
         flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
         return Request(ScanOptions(self.monoid, check.axes(axis, data.ndim), *flags), (data, None))
 
@@ -84,7 +84,7 @@ class SegmentScan(_ScanOp):
             before; nothing crosses there, not even inf or NaN. No id is out of range. Ids with
             several axes cover the leading axes of `data`.
         axis: The one axis of `segment_ids` to scan along, so that its others are sequences of their
-            own. None scans them all as one, in row-major order.
+            own. It may be None only for ids with one axis.
         exclusive: Leave each row out of its own result, so that each run starts at the identity.
         reverse: Scan each run from its last row to its first.
         """
@@ -117,18 +117,22 @@ class SegmentScan(_ScanOp):
         exclusive: bool,
         reverse: bool,
     ) -> Request[ScanOptions]:
-        rows = check.data("data", data, self.monoid.keeps_integers)
+        rows = check.terms("data", data, self.monoid.keeps_integers)
         labels = check.ids_for(rows, ids)
         if not labels.ndim:
             raise ValueError(f"{check.op}: segment_ids must have an id for each row, got a scalar")
-        along = (
-            None
-            if axis is None
-            else check.axis(axis, labels.ndim, "None or an integer", "segment_ids")
+        if axis is None and labels.ndim > 1:
+            raise ValueError(
+                f"{check.op}: segment_ids of shape {labels.shape} need an axis to scan along; pass "
+                f"axis=-1 to start again in each row, or flatten them and the data to scan as one"
+            )
+        along = check.axis(
+            0 if axis is None else axis, labels.ndim, "None or an integer", "segment_ids"
         )
-        axes = tuple(range(labels.ndim)) if along is None else (along,)
         flags = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
-        return Request(ScanOptions(self.monoid, axes, *flags), (rows, as_run_ids(labels, along)))
+        return Request(
+            ScanOptions(self.monoid, (along,), *flags), (rows, as_run_ids(labels, along))
+        )
 
 
 cumsum = Scan(
@@ -136,7 +140,7 @@ cumsum = Scan(
     monoids.Sum(),
     """Running sums: `y[i] = x[0] + ... + x[i]`.
 
-    Half types are summed in float32 or wider, and integers stay integers.
+    Half types are summed in float32 or wider, and narrow integers as the default integer.
 
     Example:
         >>> jaxops.cumsum([1e9, 3.0, 5.0], exclusive=True, reverse=True)
@@ -151,7 +155,8 @@ cumprod = Scan(
     """Running products: `y[i] = x[0] * ... * x[i]`.
 
     A partial product that overflows or underflows does not spoil later ones. A zero factor gives
-    exactly zero, in gradients too, even beside an infinity; NaN propagates. Integers stay integers.
+    exactly zero, in gradients too, even beside an infinity; NaN propagates.
+    Narrow integers are multiplied as the default integer.
 
     Example:
         >>> jaxops.cumprod([2.0, 0.0, 4.0])

@@ -57,8 +57,8 @@ class CpuScan(ScanKernel, CpuKernel[ScanOptions]):
             view = View(arrays["x"].shape, options.axes)
             return call_scan(name, view, arrays, dict([result]), {}, **flags)[0]
         # The sequences go end to end, and each starts a run.
-        axis, last, runs = options.axes[-1], ids.ndim - 1, View(ids.shape, options.axes)
-        sequences = jnp.moveaxis(runs.merge(ids), runs.axis, -1)
+        (axis,), last = options.axes, ids.ndim - 1
+        sequences = jnp.moveaxis(ids, axis, last)
         others = {"boundaries": run_starts(sequences, -1).at[..., :1].set(True).ravel()}
         arrays = {key: jnp.moveaxis(x, axis, last) for key, x in arrays.items()}
         view = View(arrays["x"].shape, tuple(range(ids.ndim)))

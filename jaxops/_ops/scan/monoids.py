@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxops._core.sums import guarded_sum
 from jaxops._core.target import current_target
-from jaxops._numerics.extended import number_type
+from jaxops._numerics.extended import Extended, Number, evaluate
 from jaxops._numerics.floats import gap_below
 from jaxops._numerics.scan_axis import ScanAxis
 
@@ -54,18 +54,20 @@ class Product(Monoid):
     def forward(self, scan_axis: ScanAxis, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jnp.integer):
             return scan_axis.scan(lax.mul, x, 1)
-        return scan_axis.products(number_type().of(x)).value()
+        return scan_axis.products(Extended.of(x)).value()
 
     def backward(self, scan_axis: ScanAxis, x: Array, grad: Array) -> Array:
         # What came before, times what follows: dividing the product by x would fail at a zero.
-        number = number_type()
-        after = scan_axis.adjoint(number.of(x), number.of(grad))
-        return scan_axis.products_before(number.of(x)).times(after).value()
+        def formula(x: Number, grad: Number) -> list[Number]:
+            return [scan_axis.products_before(x).times(scan_axis.adjoint(x, grad))]
+
+        return evaluate(formula, x, grad)[0]
 
     def tangent(self, scan_axis: ScanAxis, x: Array, moved: Array) -> Array:
-        number = number_type()
-        inputs = scan_axis.products_before(number.of(x)).times(number.of(moved))
-        return scan_axis.recurrence(number.of(x), inputs)[1].value()
+        def formula(x: Number, moved: Number) -> list[Number]:
+            return [scan_axis.recurrence(x, scan_axis.products_before(x).times(moved))[1]]
+
+        return evaluate(formula, x, moved)[0]
 
 
 class LogSumExp(Monoid):

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._core.dtypes import upcast
+from jaxops._core.dtypes import upcast, upcast_as_stored
 from jaxops._numerics.scan_axis import ScanAxis, run_boundaries
 from jaxops._numerics.views import View
 from jaxops._ops.scan.contract import ScanOptions
@@ -15,7 +15,7 @@ from jaxops._ops.scan.contract import ScanOptions
 def _lay_out(options: ScanOptions, x: Array, ids: Array | None) -> tuple[View, ScanAxis, Array]:
     """An exclusive scan is the inclusive scan of shifted data, which cannot cancel."""
     view = View(x.shape, options.axes)
-    x = view.merge(upcast(x))
+    x = view.merge(upcast_as_stored(x))
     boundaries = None if ids is None else run_boundaries(ids, view)
     scan_axis = ScanAxis(view.axis, options.reverse, boundaries)
     return view, scan_axis, scan_axis.shift(x, options.monoid.identity) if options.exclusive else x

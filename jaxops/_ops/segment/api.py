@@ -40,7 +40,8 @@ class _SegmentOp(Op[Any]):
         fill_value: ArrayLike | None = None,
         **counts: Any,
     ) -> Request[Any]:
-        rows = check.data("data", data, self.reducer.keeps_integers)
+        read = check.data if self.reducer.is_extreme else check.terms
+        rows = read("data", data, self.reducer.keeps_integers)
         ids = check.ids_for(rows, segment_ids)
         reducer = dataclasses.replace(self.reducer, **check.counts(counts))
         options = SegmentOptions(reducer, check.num_segments(num_segments, ids))
@@ -186,7 +187,8 @@ segment_sum = SegmentReduction(
     reducers.Sum(),
     """Sums the rows of each segment. An empty segment gives 0.
 
-    A CPU or a GPU adds in float64, so long segments do not drift. Integers stay integers.
+    A CPU or a GPU adds in float64, so long segments do not drift. Narrow integers are added as the
+    default integer.
 
     Example:
         >>> jaxops.segment_sum([1.0, 2.0, jnp.nan, 4.0], [1, 0, -1, 1], 3)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
-from jaxops._core.dtypes import upcast
+from jaxops._core.dtypes import upcast, upcast_as_stored
 from jaxops._core.sums import guarded_sum
 from jaxops._core.target import current_target
 from jaxops._numerics.floats import computed_once, gap_below, unshared
@@ -25,7 +25,7 @@ def _grouped(num_segments: int, ids: Array, *arrays: Array) -> tuple[Any, ...]:
     """The segments, then each array as upcast rows."""
     row_shape = arrays[0].shape[ids.ndim :]
     segments = Segments(ids.ravel(), num_segments, 1 + len(row_shape))
-    return segments, *(upcast(x).reshape(ids.size, *row_shape) for x in arrays)
+    return segments, *(upcast_as_stored(x).reshape(ids.size, *row_shape) for x in arrays)
 
 
 def _rows(options: SegmentOptions, data: Array, ids: Array) -> tuple[Any, ...]:

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops._core.arguments import Arguments, ArrayLike, as_run_ids
+from jaxops._core.arguments import Arguments, ArrayLike
 from jaxops._core.backends import Definition
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._ops.state_space.contract import StateSpaceContract, StateSpaceOptions, state_shape
 from jaxops._ops.state_space.cpu import CpuStateSpace
 from jaxops._ops.state_space.cuda import CudaStateSpace
+from jaxops._ops.state_space.steps import as_step_ids
 from jaxops._ops.state_space.xla import PortableStateSpace
 
 
@@ -40,7 +41,9 @@ class SelectiveScan(Op[StateSpaceOptions]):
         a: The rates, `(channels, states)`. A state decays where they are negative.
         b, c: What writes to the states and what reads them, `(..., time, states)`.
         segment_ids: An integer for each step, `(..., time)`. The state restarts from zero wherever
-            it differs from the step before; nothing crosses there, not even inf or NaN.
+            it differs from the last real step's; nothing crosses there, not even inf or NaN. A
+            negative id is padding, whatever its step holds: its output and gradients are zero, and
+            the state passes through.
         initial: The state before the first step, which broadcasts to `(..., channels, states)`.
             None is zero.
         return_state: Return the pair of the result and the last state, in float32 or wider.
@@ -105,7 +108,7 @@ class SelectiveScan(Op[StateSpaceOptions]):
         ids = None if segment_ids is None else check.ids("segment_ids", segment_ids)
         if ids is not None:
             check.require_shape("segment_ids", ids, x.shape[:-1], "(..., time)")
-            ids = as_run_ids(ids, -1)
+            ids = as_step_ids(ids)
         options = StateSpaceOptions(check.flag("return_state", return_state), dtypes)
         return Request(options, (x, delta, a, b, c, start[0] if start else None, ids))
 

@@ -11,7 +11,7 @@ from jaxops._core.cpu_library import CpuKernel
 from jaxops._core.kernel_call import call_kernel, kernel_dtype
 from jaxops._core.sums import summed_to
 from jaxops._ops.state_space.contract import StateSpaceOptions, state_shape
-from jaxops._ops.state_space.xla import restarts_of
+from jaxops._ops.state_space.steps import step_kinds
 
 
 class _Call:
@@ -27,7 +27,7 @@ class _Call:
         if initial is not None:
             self.operands["initial"] = self.stored(jnp.broadcast_to(initial, self.state.shape))
         if ids is not None:
-            self.operands["restarts"] = restarts_of(ids)
+            self.operands["kinds"] = step_kinds(ids)
 
     def stored(self, array: Array) -> Array:
         type_ = self._stored_type(array)

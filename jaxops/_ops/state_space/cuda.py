@@ -9,7 +9,7 @@ from jaxops._core.cuda_library import WARP, CudaKernel, most_tiles
 from jaxops._core.kernel_call import call_kernel, kernel_dtype
 from jaxops._core.sums import summed_to
 from jaxops._ops.state_space.contract import StateSpaceOptions, state_shape
-from jaxops._ops.state_space.xla import restarts_of
+from jaxops._ops.state_space.steps import step_kinds
 
 _FLOATS_PER_CHECKPOINT = 3  # a gain, a state and a flag
 
@@ -30,7 +30,7 @@ def _run(
         if array is not None
     }
     if ids is not None:
-        arrays["restarts"] = restarts_of(ids)[..., None]
+        arrays["kinds"] = step_kinds(ids)[..., None]
     types = {key: ArrayType(t.shape, kernel_dtype(t.dtype, dtype)) for key, t in results.items()}
     tiles = most_tiles(x.shape[-2], WARP, dtype)
     size = tiles * _FLOATS_PER_CHECKPOINT * (1 + bool(grads)) if tiles > 1 else 0

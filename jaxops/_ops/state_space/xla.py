@@ -14,15 +14,9 @@ from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.dtypes import is_float
 from jaxops._core.sharding import vary_alike
 from jaxops._core.target import Target, current_target, tracing_for
-from jaxops._numerics.extended import Plain
-from jaxops._numerics.scan_axis import ScanAxis, run_starts
+from jaxops._numerics.scan_axis import ScanAxis
 from jaxops._ops.state_space.contract import StateSpaceOptions, state_shape
-
-
-def restarts_of(ids: Array) -> Array:
-    """Where the state goes back to zero. The first step takes the initial state."""
-    is_later = lax.broadcasted_iota(np.int32, ids.shape, ids.ndim - 1) > 0
-    return run_starts(ids, ids.ndim - 1) & is_later
+from jaxops._ops.state_space.steps import CONTINUES, RESTARTS, SKIPPED, step_kinds
 
 
 class _Steps(NamedTuple):
@@ -32,8 +26,8 @@ class _Steps(NamedTuple):
     delta: Array
     b: Array
     c: Array
-    restarts: Array | None
-    has_gate: Array  # a restart has none, and nor has the padding
+    has_gate: Array  # a restart has none, and nor has padding, ours or the caller's
+    kinds: Array | None
 
 
 def _chunk_length(length: int) -> int:
@@ -43,15 +37,33 @@ def _chunk_length(length: int) -> int:
     return max(min(length, 4), 2 ** round(math.log2(max(length, 1) / 2) / 2))
 
 
+def _decayed(state: Array, exponent: Array) -> Array:
+    """`exp(exponent) * state`, for the sum of many steps' exponents.
+
+    Their gain may leave the range of floats where no state does, so it comes in two halves, each
+    of which is held within that range.
+    """
+    info = jnp.finfo(state.dtype)
+    half = jnp.exp(jnp.clip(exponent / 2, math.log(info.tiny) + 0.5, math.log(info.max) - 0.5))
+    return state * half * half
+
+
+def _compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+    return earlier[0] + later[0], _decayed(earlier[1], later[0]) + later[1]
+
+
 def _scan_chunk(a: Array, state: Array, steps: _Steps) -> tuple[Array, Array]:
-    exponents = steps.delta * jnp.broadcast_to(a, (1, *state.shape))
-    gates = jnp.exp(jnp.where(steps.has_gate, exponents, 0))
-    inputs = steps.delta * steps.x * steps.b
-    if steps.restarts is not None:
-        state = jnp.where(steps.restarts[0], 0, state)
-    inputs = jnp.concatenate([gates[:1] * state[None] + inputs[:1], inputs[1:]])
-    _, states = ScanAxis(0, boundaries=steps.restarts).recurrence(Plain(gates), Plain(inputs))
-    return states.value()[-1], (states.value() * steps.c).sum(-1)
+    def unless_skipped(x: Array) -> Array:
+        return x if steps.kinds is None else jnp.where(steps.kinds == SKIPPED, 0, x)
+
+    x, delta, b, c = map(unless_skipped, steps[:4])
+    exponents = jnp.where(steps.has_gate, delta * jnp.broadcast_to(a, (1, *state.shape)), 0)
+    inputs, restarts = delta * x * b, None if steps.kinds is None else steps.kinds == RESTARTS
+    if restarts is not None:
+        state = jnp.where(restarts[0], 0, state)
+    inputs = jnp.concatenate([_decayed(state[None], exponents[:1]) + inputs[:1], inputs[1:]])
+    _, states = ScanAxis(0, boundaries=restarts).scan(_compose, (exponents, inputs), (0, 0))
+    return states[-1], unless_skipped((states * c).sum(-1, keepdims=True))[..., 0]
 
 
 def _scan(options: StateSpaceOptions, ids: Array | None, *floats: Any) -> Any:
@@ -59,6 +71,7 @@ def _scan(options: StateSpaceOptions, ids: Array | None, *floats: Any) -> Any:
     dtype, length = options.state_dtype, x.shape[-2]
     size = _chunk_length(length)
     count = -(-length // size)
+    rates = a.astype(dtype)  # outside the loop, whose transpose adds up their gradient
 
     def in_chunks(array: Array) -> Array:
         steps = jnp.moveaxis(array, -3, 0)
@@ -69,15 +82,16 @@ def _scan(options: StateSpaceOptions, ids: Array | None, *floats: Any) -> Any:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def chunk(state: Array, steps: _Steps) -> tuple[Array, Array]:
         wide = jax.tree.map(lambda each: each.astype(dtype) if is_float(each) else each, steps)
-        state, y = _scan_chunk(a.astype(dtype), state, wide)
+        state, y = _scan_chunk(rates, state, wide)
         return state, y.astype(options.dtypes.each[0])
 
-    restarts = None if ids is None else restarts_of(ids)[..., None, None]
-    has_gate = jnp.ones((*x.shape[:-1], 1, 1), bool) if restarts is None else ~restarts
+    kinds = None if ids is None else step_kinds(ids)[..., None, None]
+    has_gate = jnp.ones((*x.shape[:-1], 1, 1), bool) if kinds is None else kinds == CONTINUES
     steps = _Steps(
-        x[..., None], delta[..., None], b[..., None, :], c[..., None, :], restarts, has_gate
+        x[..., None], delta[..., None], b[..., None, :], c[..., None, :], has_gate, kinds
     )
-    start = jnp.broadcast_to(0 if initial is None else initial, state_shape(x, a)).astype(dtype)
+    start = jnp.zeros((), dtype) if initial is None else initial.astype(dtype)
+    start = jnp.broadcast_to(start, state_shape(x, a))
     with tracing_for(Target(current_target().platform, is_differentiated=True)):
         state, y = lax.scan(chunk, vary_alike([start], [x])[0], jax.tree.map(in_chunks, steps))
     y = lax.slice_in_dim(y.reshape(count * size, *y.shape[2:]), 0, length)

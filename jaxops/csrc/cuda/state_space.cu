@@ -5,16 +5,33 @@
 #include "cuda/arrays.h"
 #include "cuda/block_scan.h"
 #include "cuda/monoids.h"
+#include "runtime/step_kind.h"
 
 namespace jaxops::gpu {
 namespace {
+
+// h -> exp(exponent) * h + offset.
+template <class T>
+struct Decay {
+  T exponent, offset;
+
+  JAXOPS_DEVICE static Decay none() { return {0, 0}; }
+  JAXOPS_DEVICE Decay normalized() const { return *this; }
+  // The gain of many steps may leave the range of floats where no state does. So it comes in two
+  // halves, each of which is held within that range.
+  JAXOPS_DEVICE Decay then(Decay later) const {
+    constexpr T kLeast = sizeof(T) == 4 ? -86.8 : -707.9, kMost = sizeof(T) == 4 ? 88.2 : 709.2;
+    const T own = later.exponent / 2;
+    const T half = std::exp(own < kLeast ? kLeast : own > kMost ? kMost : own);
+    return {exponent + later.exponent, offset * half * half + later.offset};
+  }
+};
 
 template <class T>
 struct StateSpace {
   static constexpr int K = kSteps<T>;
   static constexpr int kResidentBlocks = sizeof(T) == 4 ? 2 : 1;
-  using Number = Plain<T>;
-  using Map = Affine<Number>;
+  using Map = Decay<T>;
   using ForwardScan = BlockScan<Map, kForwards>;
   using Input = Operand<Floats<T>>;
 
@@ -28,7 +45,7 @@ struct StateSpace {
         b(call.operand("b"), shape.with(shape.axis + 1, states)),
         c(call.operand("c"), shape.with(shape.axis + 1, states)),
         initial(Input::if_given(call, "initial", of_state(shape))),
-        restarts(Operand<Flags>::if_given(call, "restarts", shape.with(shape.axis + 1, 1))),
+        kinds(Operand<Flags>::if_given(call, "kinds", shape.with(shape.axis + 1, 1))),
         checkpoints(spans(workspace)) {}
 
   Shape of_state(const Shape& shape) const {
@@ -46,30 +63,36 @@ struct StateSpace {
     return {call.result(name), {tiling.outer, tiling.inner, states}};
   }
 
-  // A thread's steps, for one channel. The padding leaves a state as it is.
+  // A thread's steps, for one channel. Padding reads as zeros, and leaves a state as it is.
   struct Steps {
     JAXOPS_DEVICE Steps(const StateSpace& problem, const Place& place)
         : place(place), first(place.first_step(place.tile, K)), count(place.steps_from(first)) {
+      const Operand<Flags>& kinds = problem.kinds;
+      if (kinds.data) {
+        const int64_t start = kinds.start_of(place.outer, 0);
+        JAXOPS_UNROLL
+        for (int k = 0; k < K; ++k) {
+          const uint8_t kind = k < count ? kinds.data[start + (first + k) * kinds.step] : 0;
+          marks |= unsigned(kind == kRestarts) << k | unsigned(kind == kSkipped) << (K + k);
+        }
+      }
       read(problem.x, place.column, inputs);
       read(problem.delta, place.column, delta);
       JAXOPS_UNROLL
       for (int k = 0; k < K; ++k) inputs[k] *= delta[k];
-      const Operand<Flags>& flags = problem.restarts;
-      if (flags.data) {
-        const int64_t start = flags.start_of(place.outer, 0);
-        JAXOPS_UNROLL
-        for (int k = 0; k < K; ++k) {
-          if (k < count)
-            restarts |= unsigned(flags.data[start + (first + k) * flags.step] != 0) << k;
-        }
-      }
     }
     JAXOPS_DEVICE void read(const Input& input, int64_t column, T (&to)[K]) const {
       input.fetch(input.start_of(place.outer, column) + first * input.step, input.step, 1, count,
                   to);
       input.decode(to);
+      clear_skipped(to);
     }
-    JAXOPS_DEVICE void write(const Floats<T>& output, const T (&values)[K]) const {
+    JAXOPS_DEVICE void clear_skipped(T (&values)[K]) const {
+      JAXOPS_UNROLL
+      for (int k = 0; k < K; ++k) values[k] = skips(k) ? 0 : values[k];
+    }
+    JAXOPS_DEVICE void write(const Floats<T>& output, T (&values)[K]) const {
+      clear_skipped(values);
       const int64_t inner = place.tiling.inner, row = place.outer * place.tiling.length + first;
       output.store(row * inner + place.column, inner, 1, count, values);
     }
@@ -79,13 +102,14 @@ struct StateSpace {
       return input.load(input.start_of(place.outer, n) + place.column * input.step,
                         place.is_active);
     }
-    JAXOPS_DEVICE bool restarts_at(int k) const { return restarts >> k & 1; }
-    JAXOPS_DEVICE bool has_gate(int k) const { return k < count && !restarts_at(k); }
+    JAXOPS_DEVICE bool restarts_at(int k) const { return marks >> k & 1; }
+    JAXOPS_DEVICE bool skips(int k) const { return marks >> (K + k) & 1; }
+    JAXOPS_DEVICE bool has_gate(int k) const { return k < count && !restarts_at(k) && !skips(k); }
 
     const Place& place;
     const int64_t first;
     const int count;
-    unsigned restarts = 0;
+    unsigned marks = 0;     // a bit for each step that restarts, then for each that is skipped
     T delta[K], inputs[K];  // the inputs are delta * x
   };
 
@@ -95,12 +119,13 @@ struct StateSpace {
         : steps(steps), rate(steps.of_state(problem.a, n)) {
       steps.read(problem.b, n, b);
       JAXOPS_UNROLL
-      for (int k = 0; k < K; ++k)
-        gates[k] = std::exp(steps.has_gate(k) ? steps.delta[k] * rate : 0);
+      for (int k = 0; k < K; ++k) gates[k] = std::exp(exponent(k));
     }
+    JAXOPS_DEVICE T exponent(int k) const { return steps.has_gate(k) ? steps.delta[k] * rate : 0; }
     JAXOPS_DEVICE void advance(int k, Span<Map>& state) const {
       if (steps.restarts_at(k)) state = Span<Map>::restart();
-      state.monoid = state.monoid.step({gates[k]}, {steps.inputs[k] * b[k]});
+      const auto [before, offset] = state.monoid;
+      state.monoid = {before + exponent(k), gates[k] * offset + steps.inputs[k] * b[k]};
     }
 
     const Steps& steps;
@@ -115,7 +140,7 @@ struct StateSpace {
                                     int64_t tile, int64_t n, T start, Span<Map> own) const {
     const bool keeps = place.is_active && Scan::keeps_carry(place);
     const int64_t column = n * tiling.inner + place.column;
-    Span<Map> carry{{Number::one(), {finds_totals ? 0 : start}}, false};
+    Span<Map> carry{{0, finds_totals ? 0 : start}, false};
     if (!finds_totals && tile > 0 && keeps) carry = carry.then(saved.at(place.outer, tile, column));
     const Span<Map> before = scan.before(place, own, carry);
     if (finds_totals && keeps) saved.at(place.outer, tile, column) = carry;
@@ -138,7 +163,7 @@ struct StateSpace {
   Tiling tiling;
   int64_t states;
   Input x, delta, a, b, c, initial;
-  Operand<Flags> restarts;
+  Operand<Flags> kinds;
   TileSpans<Map> checkpoints;
   bool finds_totals = false;
 };
@@ -181,10 +206,10 @@ struct Forward : StateSpace<T> {
       JAXOPS_UNROLL
       for (int k = 0; k < K; ++k) {
         track.advance(k, state);
-        outputs[k] += state.monoid.offset.value() * c[k];
+        outputs[k] += state.monoid.offset * c[k];
       }
       if (is_last && last_state.is_given()) {
-        last_state.store(this->at_state(place, n), state.monoid.offset.value());
+        last_state.store(this->at_state(place, n), state.monoid.offset);
       }
     }
     if (!this->finds_totals) steps.write(y, outputs);
@@ -266,7 +291,8 @@ struct Backward : StateSpace<T> {
       T c[K];
       steps.read(this->c, n, c);
       const auto retreat = [&](int k, Span<Map>& carry) {
-        const T adjoint = carry.monoid.retreat({track.gates[k]}, {grads[k] * c[k]}).value();
+        const T adjoint = carry.monoid.offset + grads[k] * c[k];
+        carry.monoid = {carry.monoid.exponent + track.exponent(k), track.gates[k] * adjoint};
         if (steps.restarts_at(k)) carry = Span<Map>::restart();
         return adjoint;
       };
@@ -281,9 +307,9 @@ struct Backward : StateSpace<T> {
       T earlier[K], shares[K], of_rate = 0;
       JAXOPS_UNROLL
       for (int k = 0; k < K; ++k) {
-        earlier[k] = state.monoid.offset.value();
+        earlier[k] = state.monoid.offset;
         track.advance(k, state);
-        shares[k] = grads[k] * state.monoid.offset.value();
+        shares[k] = grads[k] * state.monoid.offset;
       }
       add_over_channels(steps, n, shares, dc);
       JAXOPS_UNROLL
@@ -300,7 +326,7 @@ struct Backward : StateSpace<T> {
       add_over_channels(steps, n, shares, db);
       add_over_time(place, n, of_rate, shared.rates);
       if (place.is_active && steps.first == 0 && dinitial.is_given()) {
-        dinitial.store(this->at_state(place, n), carry.monoid.offset.value());
+        dinitial.store(this->at_state(place, n), carry.monoid.offset);
       }
     }
     if (this->finds_totals) return;
@@ -316,8 +342,9 @@ struct Backward : StateSpace<T> {
   }
 
   // An idle lane has read only zeros, so it adds nothing.
-  JAXOPS_DEVICE void add_over_channels(const Steps& steps, int64_t n, const T (&shares)[K],
+  JAXOPS_DEVICE void add_over_channels(const Steps& steps, int64_t n, T (&shares)[K],
                                        T* sums) const {
+    steps.clear_skipped(shares);
     const Place& place = steps.place;
     const T sum = sum_over_lanes(shares);
     const int64_t lane = thread_index() % kWarp, t = steps.first + lane;

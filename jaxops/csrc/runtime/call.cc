@@ -45,7 +45,7 @@ int64_t Buffer::item_bytes() const {
   if (dtype == Dtype::kComplex64 || dtype == Dtype::kComplex128) {
     return dtype == Dtype::kComplex64 ? 8 : 16;
   }
-  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kBool ? 1 : is_half() ? 2 : 4;
+  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kByte ? 1 : is_half() ? 2 : 4;
 }
 
 bool Call::has_array_of(Dtype dtype) const {

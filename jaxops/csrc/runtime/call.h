@@ -22,7 +22,7 @@ enum class Dtype {
   kComplex64,
   kComplex128,
   kInt32,
-  kBool,
+  kByte,  // a boolean too
   kOther
 };
 
@@ -30,7 +30,7 @@ template <class T>
 constexpr Dtype kDtypeOf = std::is_same_v<T, float>     ? Dtype::kFloat32
                            : std::is_same_v<T, double>  ? Dtype::kFloat64
                            : std::is_same_v<T, int32_t> ? Dtype::kInt32
-                           : std::is_same_v<T, uint8_t> ? Dtype::kBool
+                           : std::is_same_v<T, uint8_t> ? Dtype::kByte
                                                         : Dtype::kOther;
 template <class T>
 constexpr Dtype kDtypeOf<std::complex<T>> = sizeof(T) == 4 ? Dtype::kComplex64 : Dtype::kComplex128;

@@ -38,7 +38,8 @@ Dtype dtype_of(ffi::DataType type) {
     case ffi::S32:
       return Dtype::kInt32;
     case ffi::PRED:
-      return Dtype::kBool;
+    case ffi::U8:
+      return Dtype::kByte;
     default:
       return Dtype::kOther;
   }

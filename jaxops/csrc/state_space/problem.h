@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/named.h"
+#include "runtime/step_kind.h"
 #include "simd/numbers.h"
 
 namespace jaxops {
@@ -32,9 +33,9 @@ struct StateSpaceProblem {
         a(input("a", {call.operand("x").leading(3), channels, states})),
         b(input("b", {sequences, length, states})),
         c(input("c", {sequences, length, states})),
-        restarts(call.has_operand("restarts")
-                     ? call.operand("restarts").template as<uint8_t>({sequences, length})
-                     : nullptr) {}
+        kinds(call.has_operand("kinds")
+                  ? call.operand("kinds").template as<uint8_t>({sequences, length})
+                  : nullptr) {}
 
   Input input(std::string_view name, std::initializer_list<int64_t> shape) const {
     return pointer_to<Input>(call.operand(name), checked_product(shape));
@@ -59,7 +60,7 @@ struct StateSpaceProblem {
   const Call& call;
   const int64_t sequences, batch, length, channels, states;  // `a` serves `batch` sequences
   const Input x, delta, a, b, c;
-  const uint8_t* const restarts;
+  const uint8_t* const kinds;
 };
 
 // A chunk of a strip of an array like `x`. The lanes past the strip's end hold zeros.

@@ -64,7 +64,7 @@ class ForwardSweeps {
     delta_.read(p.delta + at, p.channels, steps_, strip_.width, ahead);
     copy(p.b + step * states_, b_.data());
     copy(p.c + step * states_, c_.data());
-    for (int t = 0; t < steps_; ++t) restarts_[t] = p.restarts && p.restarts[step + t];
+    for (int t = 0; t < steps_; ++t) kinds_[t] = p.kinds ? StepKind(p.kinds[step + t]) : kContinues;
   }
 
   template <Keeps kKeeps>
@@ -72,6 +72,10 @@ class ForwardSweeps {
     const int64_t states = states_;
     const X* a = &a_[v * states];
     for (int t = 0; t < steps_; ++t) {
+      if (kinds_[t] == kSkipped) {
+        if constexpr (kKeeps == Keeps::kOutputs) y_.rows[t][v] = 0;
+        continue;
+      }
       const T *b = &b_[t * states], *c = &c_[t * states];
       const X delta = delta_.rows[t][v], input = delta * x_.rows[t][v];
       X y = 0;
@@ -80,7 +84,7 @@ class ForwardSweeps {
         h[n] = decay.state + input * b[n];
         if constexpr (kKeeps == Keeps::kOutputs) y = y + h[n] * c[n];
       };
-      if (restarts_[t]) {
+      if (kinds_[t] == kRestarts) {
         for (int64_t n = 0; n < states; ++n) take(n, {0, 0});
       } else {
         for (int64_t n = 0; n < states; ++n) {
@@ -96,7 +100,7 @@ class ForwardSweeps {
   const int64_t states_;
   ChannelStrip strip_;
   int steps_;  // of the chunk
-  bool restarts_[kChunkSteps];
+  StepKind kinds_[kChunkSteps];
   ChannelTile<T> x_, delta_, y_;
   const Scratch<X> a_;
   const Scratch<T> b_, c_;
@@ -117,7 +121,7 @@ template <class M>
 class BackwardSweeps : ForwardSweeps<M> {
   using Base = ForwardSweeps<M>;
   using Base::a_, Base::b_, Base::c_, Base::delta_, Base::h_, Base::x_, Base::y_;
-  using Base::problem_, Base::restarts_, Base::states_, Base::steps_;
+  using Base::problem_, Base::kinds_, Base::states_, Base::steps_;
   using typename Base::Decay, typename Base::Keeps;
 
  public:
@@ -185,6 +189,10 @@ class BackwardSweeps : ForwardSweeps<M> {
     const X* a = &a_[v * states];
     std::fill_n(da, states, X(0));
     for (int t = steps_ - 1; t >= 0; --t) {
+      if (kinds_[t] == kSkipped) {
+        x_.rows[t][v] = delta_.rows[t][v] = 0;
+        continue;
+      }
       const int64_t at = t * states;
       const T *b = &b_[at], *c = &c_[at];
       const Decay* decays = &decays_[at];
@@ -197,7 +205,7 @@ class BackwardSweeps : ForwardSweeps<M> {
         dinput = dinput + adjoint * b[n];
         return adjoint;
       };
-      if (restarts_[t]) {
+      if (kinds_[t] == kRestarts) {
         for (int64_t n = 0; n < states; ++n) adjoint_of(n), carries[n] = 0;
       } else {
         for (int64_t n = 0; n < states; ++n) {

@@ -1,0 +1,10 @@
+// What a step of a selective scan does to the state, as `_ops/state_space/steps.py` marks it.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxops {
+
+enum StepKind : uint8_t { kContinues, kRestarts, kSkipped };
+
+}  // namespace jaxops
