@@ -46,6 +46,14 @@ def test_a_float_option_arrives_whole():
     assert_close(results["value"], X / 2)
 
 
+def test_the_packed_scan_of_a_stored_executable_still_restarts():
+    """Its operands have these names and types. Under another name, `restarts` would be ignored."""
+    operands = dict.fromkeys(["x", "delta", "b", "c"], np.ones((1, 4, 1), "f"))
+    operands |= {"a": np.zeros((1, 1), "f"), "restarts": np.array([[False, False, True, False]])}
+    results = call_kernel("selective_scan", operands, {"y": like(1, 4, 1)})
+    assert results["y"].ravel().tolist() == [1, 2, 1, 2]
+
+
 def _graph(data, batch):
     ids = np.zeros((*batch, 4), "i")
     return {"data": np.ones(data, "f"), "source_ids": ids, "segment_ids": ids}

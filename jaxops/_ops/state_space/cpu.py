@@ -27,7 +27,7 @@ class _Call:
         if initial is not None:
             self.operands["initial"] = self.stored(jnp.broadcast_to(initial, self.state.shape))
         if ids is not None:
-            self.operands["kinds"] = step_kinds(ids)
+            self.operands["restarts"] = step_kinds(ids)
 
     def stored(self, array: Array) -> Array:
         type_ = self._stored_type(array)

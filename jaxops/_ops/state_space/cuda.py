@@ -30,7 +30,7 @@ def _run(
         if array is not None
     }
     if ids is not None:
-        arrays["kinds"] = step_kinds(ids)[..., None]
+        arrays["restarts"] = step_kinds(ids)[..., None]
     types = {key: ArrayType(t.shape, kernel_dtype(t.dtype, dtype)) for key, t in results.items()}
     tiles = most_tiles(x.shape[-2], WARP, dtype)
     size = tiles * _FLOATS_PER_CHECKPOINT * (1 + bool(grads)) if tiles > 1 else 0

@@ -45,7 +45,7 @@ struct StateSpace {
         b(call.operand("b"), shape.with(shape.axis + 1, states)),
         c(call.operand("c"), shape.with(shape.axis + 1, states)),
         initial(Input::if_given(call, "initial", of_state(shape))),
-        kinds(Operand<Flags>::if_given(call, "kinds", shape.with(shape.axis + 1, 1))),
+        kinds(Operand<Flags>::if_given(call, "restarts", shape.with(shape.axis + 1, 1))),
         checkpoints(spans(workspace)) {}
 
   Shape of_state(const Shape& shape) const {

@@ -33,8 +33,8 @@ struct StateSpaceProblem {
         a(input("a", {call.operand("x").leading(3), channels, states})),
         b(input("b", {sequences, length, states})),
         c(input("c", {sequences, length, states})),
-        kinds(call.has_operand("kinds")
-                  ? call.operand("kinds").template as<uint8_t>({sequences, length})
+        kinds(call.has_operand("restarts")
+                  ? call.operand("restarts").template as<uint8_t>({sequences, length})
                   : nullptr) {}
 
   Input input(std::string_view name, std::initializer_list<int64_t> shape) const {
