@@ -191,7 +191,6 @@ _LAYERS = {
     bound=st.sampled_from([1e-12, 1e-3, 1.0]),
     seed=st.integers(0, 999),
 )
-@example(layers=["root"], dtype="float32", depth=99, bound=1e-12, seed=0)
 @example(layers=["tied", "twice"], dtype="bfloat16", depth=2, bound=1e-3, seed=0)
 def test_removing_an_example_moves_the_sum_by_no_more_than_the_bound(
     layers, dtype, depth, bound, seed
@@ -221,16 +220,31 @@ def test_removing_an_example_moves_the_sum_by_no_more_than_the_bound(
         assert norm_of(jax.tree.map(np.subtract, whole, rest)) <= bound * (1 + 4 * 2**-14)
 
 
-@pytest.mark.skipif(bool(FORMS_OF), reason="a CPU fuses across the barrier of the other platforms")
-@pytest.mark.parametrize(("tokens", "copies"), [(0, 1), (1, 2), (3, 2)])
-def test_what_is_measured_is_not_computed_again_to_be_added(tokens, copies):
+own_forms_only = pytest.mark.skipif(
+    bool(FORMS_OF), reason="a CPU fuses across the barrier of the other platforms"
+)
+
+
+@own_forms_only
+@pytest.mark.parametrize("size", [3, 8])
+def test_a_gradient_that_is_only_rounding(size):
+    """Measured as zero in one pass and rounded otherwise in the next, it would go unclipped."""
+    step = jaxops.clipped_grad(lambda w, x: w @ (x**3 - _ROOT**3), 1e-12)
+    arrays = np.arange(4) == 0, np.zeros(size, "f"), np.full((4, size), _ROOT)
+    run = optimised(lambda where, *xs: step(*xs, where=where).grads, *arrays)
+    assert norm_of(run(*arrays)) <= 1e-12 * (1 + 1e-6)
+
+
+@own_forms_only
+@pytest.mark.parametrize(("columns", "copies"), [(0, 1), (30, 2), (50, 2)])
+def test_what_is_measured_is_not_computed_again_to_be_added(columns, copies):
     """XLA may round each copy in its own way. A factor has one more, which only finds its peak."""
 
-    def loss(w, x):
+    def loss(w, x, y):
         cheap = jnp.floor(x)
-        return (cheap @ w).sum() if tokens else cheap[0] @ w[:, 0]
+        return (cheap @ w * y).sum() if columns else cheap[0] @ w[:, 0]
 
-    w, x = np.zeros((40, 50 if tokens else 1), "f"), normal(4, tokens or 1, 40)
+    arrays = np.zeros((40, columns or 1), "f"), normal(4, 1, 40), normal(4, 1, columns or 1)
     step = jaxops.clipped_grad(loss, 1.0)
-    text = optimised(lambda *xs: step(*xs).grads, w, x).as_text()
+    text = optimised(lambda *xs: step(*xs).grads, *arrays).as_text()
     assert 1 <= len(re.findall(r"\[4,[\d,]*40[\d,]*\]\S* floor\(", text)) <= copies
