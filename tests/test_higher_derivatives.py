@@ -87,7 +87,7 @@ def test_so_does_the_third_derivative(name):
 def test_a_second_derivative_does_not_cross_a_zero_gate(junk, unit, implementation):
     def loss(gate):  # (2 * gate + 1) ** 2, between two other runs
         gates = jnp.array([junk, 0.5, 0, gate, 0, junk])
-        inputs = np.array([junk, 1, 2, 1, junk, 1]) * np.array([1, 1, unit, unit, 1, 1])
+        inputs = np.array([junk, 1, 2 * unit, unit, junk, 1])
         state = jaxops.linear_recurrence(gates, inputs, implementation=implementation)[3]
         return (state / unit).real ** 2
 
