@@ -210,6 +210,7 @@ def with_64_bits(x):
 @pytest.mark.convention("Under `jax_explicit_x64_dtypes")
 @pytest.mark.usefixtures("explicit_x64")
 @each(RECORDS)
+@pytest.mark.slow
 def test_explicit_64_bit_arrays(record):
     for sample in record.samples[:2]:
         floats, others = jax.tree.map(with_64_bits, split(sample))

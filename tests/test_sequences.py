@@ -87,6 +87,7 @@ def test_nothing_crosses_a_restart(spoiled, implementation):
 @pytest.mark.convention("In `selective_scan`, a negative id")
 @both_paths
 @pytest.mark.parametrize("convert", [np.asarray, jnp.int32])
+@pytest.mark.slow
 def test_padding_is_as_if_its_steps_were_not_there(convert, implementation):
     ids = np.repeat([-1, 4, -7, 4, -1, 2, -1, 4, -1], [3, 9, 20, 5, 2, 6, 1, 4, 17])
     is_real, padded = ids >= 0, arrays_of((), len(ids), 9, 3)
