@@ -33,8 +33,8 @@ def is_half(array: Any) -> bool:
 
 def held_dtype(array: Any) -> np.dtype:
     """The dtype that JAX gives `array`. With x64 off, only one that was asked for has 64 bits."""
-    allows_64_bits = jax.config.values["jax_explicit_x64_dtypes"].name == "ALLOW"
-    if allows_64_bits and not isinstance(array, np.ndarray):
+    mode = jax.config.jax_explicit_x64_dtypes  # type: ignore[attr-defined]
+    if mode.name == "ALLOW" and not isinstance(array, np.ndarray):
         return array.dtype
     return jax.dtypes.canonicalize_dtype(array.dtype)
 
@@ -79,7 +79,8 @@ def sum_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype of a `jnp.sum`, which has more bits than a small integer type."""
     if jnp.issubdtype(dtype, jnp.inexact) or jnp.dtype(dtype).itemsize == 8:
         return jnp.dtype(dtype)
-    return jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), dtype)).dtype
+    is_unsigned = jnp.issubdtype(dtype, jnp.unsignedinteger)
+    return jax.dtypes.canonicalize_dtype(np.uint64 if is_unsigned else np.int64)
 
 
 class Dtypes(NamedTuple):
