@@ -97,7 +97,7 @@ def _cases() -> Iterator[Case]:
     for op in [*BASELINES, "clipped_grad"]:
         yield from _cases_of(op)
     for model in layers.models():
-        yield Case(model.name, "bfloat16", model.make(np.random.default_rng(0)), {}, model)
+        yield Case(model.name, "bfloat16", [], {}, model)
 
 
 def _bilinear(w: jax.Array, inputs: jax.Array, grad: jax.Array) -> jax.Array:
@@ -116,7 +116,8 @@ def _measure(case: Case) -> list[Counts]:
         return count(with_gradients(forward), jax.eval_shape(forward, *case.arrays), *case.arrays)
 
     if case.model:
-        return [count(step, *case.arrays) for step in (case.model.ours, case.model.plain[-1])]
+        arrays = case.model.make(np.random.default_rng(0))
+        return [count(step, *arrays) for step in (case.model.ours, case.model.plain[-1])]
     if case.op == "clipped_grad":
         steps = jaxops.clipped_grad(_bilinear, 1.0), jax.grad(_bilinear)
         return [count(step, *case.arrays) for step in steps]

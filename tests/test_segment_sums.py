@@ -45,26 +45,29 @@ def as_on_a_gpu(function, *arrays):
     return lowered.compile()(*arrays)
 
 
+@pytest.mark.parametrize("is_table_small", [False, True])
 @given(data=st.data())
-def test_gathered_sums_of_segments_of_any_length(data):
+def test_gathered_sums_of_segments_of_any_length(is_table_small, data):
     lengths = st.sampled_from([0, 1, 2, 15, 16, 17, 31, 32, 33, 70])
-    sizes = [16, *data.draw(st.lists(lengths, min_size=3, max_size=8))]
-    rng, count = np.random.default_rng(sum(sizes)), sum(sizes)
+    sizes = [160, *data.draw(st.lists(lengths, min_size=3, max_size=8))]
+    rng, count = np.random.default_rng(sum(sizes)), 10 if is_table_small else sum(sizes)
     owners = rng.choice(count, len(sizes), replace=False)
-    ids = rng.permutation([*np.repeat(owners, sizes), *[-1, count, 2**31 - 1] * 7]).astype("i")
+    dropped = [-(2**31), -1, count, 2**31 - 1] * data.draw(st.sampled_from([0, 1, 40]))
+    ids = rng.permutation([*np.repeat(owners, sizes), *dropped]).astype("i")
     x = rng.standard_normal((len(ids), 2, 16)).astype("f")
     x[(ids < 0) | (ids >= count)] = nan
     sums = as_on_a_gpu(functools.partial(jaxops.segment_sum, num_segments=count), x, ids)
     assert units_off(sums, exact_sums(x, ids, count)) <= 0.501
 
 
+@pytest.mark.parametrize("count", [5, 13])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_gathered_gradients_keep_their_range_and_their_nans_apart(dtype):
-    ids = np.int32([0] * 41 + [1, 1, 2, 2, 3, 3])
-    column = [*[3e38] * 21, *[-3e38] * 20, 1e-36, 1e-36, inf, 1, nan, 1]
-    grad, table = np.tile(np.c_[column], 32).astype(jnp.dtype(dtype)), np.zeros((13, 32), dtype)
+def test_gathered_gradients_keep_their_range_and_their_nans_apart(dtype, count):
+    ids = np.int32([3, 3, *[0] * 81, 1, 1, 2, 2])
+    column = [nan, 1, *[3e38] * 41, *[-3e38] * 40, 1e-36, 1e-36, inf, 1]
+    grad, table = np.tile(np.c_[column], 32).astype(jnp.dtype(dtype)), np.zeros((count, 32), dtype)
     pulled = as_on_a_gpu(jaxops.gather_bp, table, ids, grad)
-    assert_close(pulled, exact_sums(grad, ids, 13), 0, of_largest=0)
+    assert_close(pulled, exact_sums(grad, ids, count), 0, of_largest=0)
 
 
 def on_four_devices(kind, function, whole, sharded):

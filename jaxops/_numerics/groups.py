@@ -18,7 +18,7 @@ from jaxops._numerics.number_scans import Numbers, evaluate_steps, products, run
 from jaxops._numerics.prefixes import step_along
 from jaxops._numerics.products import SplitProduct
 from jaxops._numerics.scan_axis import ScanAxis, run_starts
-from jaxops._numerics.segment_sums import are_gathered, scatter, segment_sums
+from jaxops._numerics.segment_sums import are_gathered, as_column, scatter, segment_sums
 from jaxops._numerics.views import View
 
 
@@ -157,15 +157,12 @@ class Segments:
     dtype: np.dtype | None = None  # of the result, where that is each sum or a multiple of it
     undefined = 0.0
 
-    def _as_column(self, per_row: Array) -> Array:
-        return jnp.expand_dims(per_row, range(1, self.ndim))
-
     def _scatter(self, method: str, x: Array, start: float, ids: Array | None = None) -> Array:
         return scatter(method, x, self.ids if ids is None else ids, self.num_segments, start)
 
     def keep(self, x: Array, fill: float = 0) -> Array:
         kept = (self.ids >= 0) & (self.ids < self.num_segments)
-        return jnp.where(self._as_column(kept), x, np.array(fill, x.dtype))
+        return jnp.where(as_column(kept, self.ndim), x, np.array(fill, x.dtype))
 
     def spread(self, values: Array) -> Array:
         if self.num_segments == 0:
@@ -175,7 +172,7 @@ class Segments:
         return rows.astype(values.dtype)
 
     def size(self, dtype: DTypeLike) -> Array:
-        return self._as_column(self.count(jnp.ones(self.ids.shape, bool), dtype))
+        return as_column(self.count(jnp.ones(self.ids.shape, bool), dtype), self.ndim)
 
     def count(self, chosen: Array, dtype: DTypeLike) -> Array:
         # A scatter adds one at a time, which would stall at 2**24 in float32.
@@ -223,7 +220,7 @@ class Segments:
         """The order that sorts the rows, their ids in that order, and the runs of those."""
         length = self.ids.shape[0]
         ids, order = lax.sort_key_val(self.ids, lax.iota(np.int32, length))
-        runs = ScanAxis(0, length, boundaries=self._as_column(run_starts(ids, 0)))
+        runs = ScanAxis(0, length, boundaries=as_column(run_starts(ids, 0), self.ndim))
         return order, ids, runs.in_blocks()
 
     def product(self, x: Array) -> Array:

@@ -18,11 +18,15 @@ def step_along(x: Array, fill: Any, axis: int, reverse: bool) -> Array:
     return lax.pad(x, np.array(fill, x.dtype), _on_axis(x.ndim, axis, edges, (0, 0, 0)))
 
 
+def padded_to(x: Array, fill: Any, axis: int, length: int) -> Array:
+    padding = _on_axis(x.ndim, axis, (0, length - x.shape[axis], 0), (0, 0, 0))
+    return lax.pad(x, np.array(fill, x.dtype), padding)
+
+
 def in_blocks(x: Array, fill: Any, axis: int, size: int) -> Array:
     """With `axis` as two: the blocks, and the places in each. The last block is filled up."""
-    length, count = x.shape[axis], -(-x.shape[axis] // size)
-    padding = _on_axis(x.ndim, axis, (0, count * size - length, 0), (0, 0, 0))
-    padded = lax.pad(x, np.array(fill, x.dtype), padding)
+    count = -(-x.shape[axis] // size)
+    padded = padded_to(x, fill, axis, count * size)
     return padded.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :])
 
 

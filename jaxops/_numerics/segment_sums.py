@@ -62,44 +62,47 @@ def _has_choice(ids: Array, shape: tuple[int, ...]) -> bool:
     return is_known and 0 not in sizes and not current_target().is_differentiated
 
 
-def _per_row(values: Array, x: Array) -> Array:
-    return jnp.expand_dims(values, range(1, x.ndim))
+def as_column(per_row: Array, ndim: int) -> Array:
+    return jnp.expand_dims(per_row, range(1, ndim))
 
 
 def _by_gathering(x: Array, ids: Array, count: int) -> Array:
-    """Each result gathers its own rows, and adds them in registers.
+    """Cuts each segment into groups of rows, which are gathered and added in registers."""
+    places, segments = lax.iota(np.int32, len(ids)), lax.iota(np.int32, count)
+    ids, order = lax.sort_key_val(ids, places)
+    begins = scatter("add", places, jnp.where(ids != step_along(ids, -1, 0, False), ids, -1), count)
 
-    A longer segment gathers only its last few. The others are added a group at a time, in a table
-    that has a row for each group.
-    """
-    places, groups = lax.iota(np.int32, len(ids)), len(ids) // _GROUP
-    ids, order = lax.sort_key_val(jnp.where(ids < 0, count, ids), places)
-    opens, closes = (ids != step_along(ids, -1, 0, reverse) for reverse in (False, True))
-    bounds = jnp.stack([jnp.where(opens, places, 0), jnp.where(closes, places + 1, 0)], 1)
-    begins, ends = scatter("add", bounds, jnp.where(opens | closes, ids, -1), count).T
+    def row_at(place: Array, owner: Array) -> Array:
+        """Or -1, past the end of the segment."""
+        is_owned = (place < len(ids)) & (_rows(ids, place) == owner)
+        return jnp.where(is_owned, _rows(order, place), -1)
 
-    def total(begin: Array, end: Array, is_whole: bool) -> Array:
-        """Of up to a group of the sorted rows. In place of any others, it reads a cached row."""
-        wanted = begin[None] + lax.iota(np.int32, _GROUP)[:, None]
-        is_real = wanted < end[None]
-        rows, is_real = lax.optimization_barrier((jnp.where(is_real, order[wanted], 0), is_real))
+    def totals(starts: Array, owners: Array, slots: Array) -> tuple[Array, Array]:
+        """Of the groups that start there, and their `slots`, with -1 for an empty group."""
+        rows = row_at(starts[None] + lax.iota(np.int32, _GROUP)[:, None], owners[None])
+        rows, is_real = lax.optimization_barrier((rows, rows >= 0))
+        slots = jnp.where(is_real[0], slots, -1)
+        terms = jnp.where(jnp.expand_dims(is_real, range(2, x.ndim + 1)), _rows(x, rows), 0)
         # As a reduction, this would be a loop whose terms may spill out of the registers.
-        terms = [x.at[each].get(mode="clip", wrap_negative_indices=False) for each in rows]
-        if not is_whole:
-            terms = [jnp.where(_per_row(m, x), t, 0) for m, t in zip(is_real, terms, strict=True)]
-        return functools.reduce(jnp.add, terms)
+        return functools.reduce(lax.add, jnp.unstack(terms)), slots
 
-    # Groups are counted from the start of their segment. Each holds just one of these places.
-    marks = places[_GROUP - 1 :: _GROUP]
-    begin, end = begins[ids[marks]], ends[ids[marks]]
-    first = marks - (marks - begin) % _GROUP
-    is_early = (first + _GROUP < end) & (ids[marks] < count)
-    totals = total(first, jnp.where(is_early, end, 0), is_whole=True)
-    early = scatter("add", totals, jnp.where(is_early, begin // _GROUP, -1), groups)
+    # A full group holds just one of these places, which stands for the group that follows it.
+    marks, owners = places[::_GROUP], ids[::_GROUP]
+    later = marks + _GROUP - (-_rows(begins, owners) & (_GROUP - 1))
+    if count <= len(marks):
+        starts, owners = jnp.concatenate([begins, later]), jnp.concatenate([segments, owners])
+        return scatter("add", *totals(starts, owners, owners), count)
 
-    taken = jnp.maximum(ends - begins - 1, 0) // _GROUP * _GROUP
-    own = early[jnp.where(taken > 0, begins // _GROUP, 0)]
-    return jnp.where(_per_row(taken > 0, x), own, 0) + total(begins + taken, ends, is_whole=False)
+    # Most segments are one group, so only the later groups meet in a table, which is smaller.
+    slots = jnp.where((owners >= 0) & (owners < count), _rows(begins, owners) // _GROUP, -1)
+    table = scatter("add", *totals(later, owners, slots), len(marks))
+    own_slots = jnp.where(row_at(begins + _GROUP, segments) < 0, -1, begins // _GROUP)
+    firsts, own_slots = totals(begins, segments, own_slots)
+    return firsts + jnp.where(as_column(own_slots >= 0, x.ndim), _rows(table, own_slots), 0)
+
+
+def _rows(x: Array, places: Array) -> Array:
+    return x.at[places].get(mode="clip", wrap_negative_indices=False)
 
 
 def _in_float32(x: Array, ids: Array, count: int, longest: int) -> Array:
@@ -108,8 +111,8 @@ def _in_float32(x: Array, ids: Array, count: int, longest: int) -> Array:
     exponents = scatter("max", exponent_of(magnitudes).astype(np.float32), ids, count, -np.inf)
     # The largest term comes as near to overflow as the sum of `longest` of them allows.
     shifts = (largest_exponent(np.float32) - math.log2(longest) - exponents).astype(x.dtype)
-    terms = (x * _per_row(power_of_two(shifts[ids]), x)).astype(np.float32)
-    return _in_short_runs(terms, ids, count, longest) * _per_row(power_of_two(-shifts), x)
+    terms = (x * as_column(power_of_two(shifts[ids]), x.ndim)).astype(np.float32)
+    return _in_short_runs(terms, ids, count, longest) * as_column(power_of_two(-shifts), x.ndim)
 
 
 def _further_rows(rows: int, count: int, longest: int) -> tuple[int, int]:
@@ -128,4 +131,4 @@ def _in_short_runs(x: Array, ids: Array, count: int, longest: int) -> Array:
     slots = jnp.where((ids >= 0) & (ids < count), jnp.where(is_long[ids], further, ids), -1)
     table = scatter("add", x, slots, count + most * runs).astype(np.float64)
     of_long = table[count:].reshape(most, runs, *x.shape[1:]).sum(1)
-    return jnp.where(_per_row(is_long, x), of_long[ranks], table[:count])
+    return jnp.where(as_column(is_long, x.ndim), of_long[ranks], table[:count])

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.target import current_target
+from jaxops._numerics.prefixes import padded_to
 from jaxops._numerics.scan_axis import ScanAxis
 
 _FEWEST_CHUNKS = 8
@@ -52,9 +53,7 @@ class Chunks:
         return ScanAxis(self.axis, self.count * self.size, block=self.block)
 
     def padded(self, x: Array, fill: Any) -> Array:
-        padding = [(0, 0, 0)] * x.ndim
-        padding[self.axis] = 0, self.time.length - self.length, 0
-        return lax.pad(x, np.array(fill, x.dtype), padding)
+        return padded_to(x, fill, self.axis, self.time.length)
 
     def loop(
         self,
