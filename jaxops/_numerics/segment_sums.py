@@ -80,6 +80,7 @@ def _by_gathering(x: Array, ids: Array, count: int) -> Array:
     def totals(starts: Array, owners: Array, slots: Array) -> tuple[Array, Array]:
         """Of the groups that start there, and their `slots`, with -1 for an empty group."""
         rows = row_at(starts[None] + lax.iota(np.int32, _GROUP)[:, None], owners[None])
+        # Looked up once, not for each column.
         rows, is_real = lax.optimization_barrier((rows, rows >= 0))
         slots = jnp.where(is_real[0], slots, -1)
         terms = jnp.where(jnp.expand_dims(is_real, range(2, x.ndim + 1)), _rows(x, rows), 0)
