@@ -26,7 +26,7 @@ from benchmarks.report import table
 _SIDE = 4096
 _ROWS, _WIDTH, _SEGMENTS = 1 << 18, 64, 1 << 14
 _NODES, _EDGES, _FEATURES = 50_000, 900_000, 48
-_SEQUENCES, _STATES = [(4, 1024, 256), (8, 2048, 1536)], 16
+_SEQUENCES, _STATES = [(4, 1024, 256), (1, 4096, 1024), (8, 2048, 1536)], 16
 # The most roofline time and temporary memory, as multiples of plain JAX's.
 _LIMITS = {
     "cumprod": (0.65, 1.0),

@@ -144,9 +144,12 @@ def test_products_leave_the_range_and_meet_a_zero_at_each_place_of_a_block(rever
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [1, pytest.param(27, marks=pytest.mark.medium), 300])
+@pytest.mark.parametrize(
+    "length", [1, *(pytest.param(n, marks=pytest.mark.medium) for n in (27, 29)), 299, 300]
+)
 @pytest.mark.parametrize("is_packed", [pytest.param(False, marks=pytest.mark.medium), True])
 def test_the_selective_scan_across_blocks_and_chunks(length, is_packed, x64):
+    """Blocks of an unusual size divide 27 and 300, but 29 and 299 are padded."""
     rng, record = np.random.default_rng(0), BY_NAME["selective_scan"]
     sample = Sample(**state_space(rng, (2,), length, 5, 3), return_state=True)
     sample = sample.replace(a=sample.arrays["a"] / 300, initial=rng.standard_normal((5, 3)))

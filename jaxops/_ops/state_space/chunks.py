@@ -31,13 +31,18 @@ class Chunks:
         # A chunk's states fit a CPU's cache. Elsewhere, they are enough to fill each device.
         target = current_target()
         longest, most = (8, 1 << 18) if target.platform == "cpu" else (16, 1 << 25)
-        block = min(longest, 1 << math.isqrt(max(length, 1)).bit_length() - 1)
-        blocks = max(1, -(-length // block))
-        states = blocks * block * states_in_a_step * target.examples // target.devices
-        wanted = -(-blocks // max(_FEWEST_CHUNKS, -(-states // most)))
-        # Padding the last chunk would copy every array.
-        exact = (size for size in range(wanted, wanted // 2, -1) if blocks % size == 0)
-        return Chunks(axis, length, block, next(exact, wanted))
+        usual = min(longest, 1 << math.isqrt(max(length, 1)).bit_length() - 1)
+
+        def cuts(block: int) -> list[Chunks]:
+            blocks = max(1, -(-length // block))
+            states = blocks * block * states_in_a_step * target.examples // target.devices
+            wanted = -(-blocks // max(_FEWEST_CHUNKS, -(-states // most)))
+            return [Chunks(axis, length, block, size) for size in range(wanted, wanted // 2, -1)]
+
+        # Padding would copy every array, so a size that is near enough is better if it needs none.
+        changes = sorted(range(-(usual // 4), usual // 4 + 1), key=abs)
+        choices = [cut for change in changes for cut in cuts(usual + change)]
+        return next((cut for cut in choices if length % cut.size == 0), choices[0])
 
     @property
     def size(self) -> int:

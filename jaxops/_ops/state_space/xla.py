@@ -92,10 +92,7 @@ class _Scan:
         x, delta, a, b, c, self.initial, ids = operands
         self.dtype, self.state_shape = options.state_dtype, state_shape(x, a)
         self.chunks = chunks = Chunks.of(x.ndim - 2, x.shape[-2], math.prod(self.state_shape))
-        self._rates = a.astype(self.dtype).T
-        # With two axes, XLA transposes them in each trip of a loop. With one, it gathers shards.
-        if current_target().devices == 1:
-            self._rates = lax.optimization_barrier(self._rates.ravel())
+        self._rates = _flat(a.astype(self.dtype).T)  # or each trip of a loop would transpose them
         kinds = None if ids is None else step_kinds(ids)
         if kinds is None and chunks.time.length != chunks.length:
             kinds = jnp.full(x.shape[:-1], CONTINUES)
@@ -136,13 +133,14 @@ class _Scan:
         identity, first = _Map(None if self.steps.kinds is None else False, 0, 0), None
         if start is not None:
             start = jnp.broadcast_to(start, self.state_shape).astype(self.dtype)
-            first = identity._replace(offset=jnp.expand_dims(start.mT, _TIME))
+            first = identity._replace(offset=jnp.expand_dims(_row_major(start.mT), _TIME))
         before, totals = time.carries(_compose, self.maps(time, self.steps), identity, first)
 
         def last(x: Array) -> Array:
             return x[..., 0 if time.reverse else -1, :, :]
 
-        return before.offset, _apply(last(before.offset), jax.tree.map(last, totals)).mT
+        end = _apply(last(before.offset), jax.tree.map(last, totals))
+        return before.offset, _row_major(end).mT
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return vary_alike([jnp.zeros(shape, dtype)], [self.steps.x])[0]
@@ -171,6 +169,16 @@ class _Scan:
         wide = [step.unless_skipped(x).squeeze(_STATES) for x in (dx, ddelta)]
         narrow = step.unless_skipped(jnp.concatenate([db, dc], _CHANNELS))
         return [*wide, narrow], step.gated(dexponent * step.delta).sum(_TIME)
+
+
+def _flat(x: Array) -> Array:
+    """An array with one axis has no layout to pass on. But XLA would gather the shards of one."""
+    return x if current_target().devices > 1 else lax.optimization_barrier(x.ravel())
+
+
+def _row_major(x: Array) -> Array:
+    """To spare a state its transpose, XLA would transpose the sequences."""
+    return _flat(x).reshape(x.shape)
 
 
 def _summed(x: Array, axis: int) -> Array:
@@ -204,7 +212,8 @@ class PortableStateSpace(Portable[StateSpaceOptions]):
             scan.zeros(dstart.mT.shape, scan.dtype),
         )
         dinitial = None if initial is None else summed_to(dstart, initial.shape)
-        return dx, ddelta, summed_to(da.mT, a.shape), *jnp.unstack(narrow, axis=-1), dinitial, None
+        da = summed_to(_row_major(da).mT, a.shape)
+        return dx, ddelta, da, *jnp.unstack(narrow, axis=-1), dinitial, None
 
     def tangent(self, options: StateSpaceOptions, tangents: Sequence[Any], *operands: Any) -> Any:
         live = [index for index, tangent in enumerate(tangents) if tangent is not None]
