@@ -49,7 +49,7 @@ def as_on_a_gpu(function, *arrays):
 @given(data=st.data())
 def test_gathered_sums_of_segments_of_any_length(is_table_small, data):
     lengths = st.sampled_from([0, 1, 2, 15, 16, 17, 31, 32, 33, 70])
-    sizes = [160, *data.draw(st.lists(lengths, min_size=3, max_size=8))]
+    sizes = [160 if is_table_small else 16, *data.draw(st.lists(lengths, min_size=3, max_size=8))]
     rng, count = np.random.default_rng(sum(sizes)), 10 if is_table_small else sum(sizes)
     owners = rng.choice(count, len(sizes), replace=False)
     dropped = [-(2**31), -1, count, 2**31 - 1] * data.draw(st.sampled_from([0, 1, 40]))

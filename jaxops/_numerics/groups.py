@@ -18,8 +18,8 @@ from jaxops._numerics.number_scans import Numbers, evaluate_steps, products, run
 from jaxops._numerics.prefixes import step_along
 from jaxops._numerics.products import SplitProduct
 from jaxops._numerics.scan_axis import ScanAxis, run_starts
-from jaxops._numerics.segment_sums import are_gathered, as_column, scatter, segment_sums
-from jaxops._numerics.views import View
+from jaxops._numerics.segment_sums import are_gathered, scatter, segment_sums
+from jaxops._numerics.views import View, to_rank
 
 
 class Groups(Protocol):
@@ -162,7 +162,7 @@ class Segments:
 
     def keep(self, x: Array, fill: float = 0) -> Array:
         kept = (self.ids >= 0) & (self.ids < self.num_segments)
-        return jnp.where(as_column(kept, self.ndim), x, np.array(fill, x.dtype))
+        return jnp.where(to_rank(kept, self.ndim), x, np.array(fill, x.dtype))
 
     def spread(self, values: Array) -> Array:
         if self.num_segments == 0:
@@ -172,7 +172,7 @@ class Segments:
         return rows.astype(values.dtype)
 
     def size(self, dtype: DTypeLike) -> Array:
-        return as_column(self.count(jnp.ones(self.ids.shape, bool), dtype), self.ndim)
+        return to_rank(self.count(jnp.ones(self.ids.shape, bool), dtype), self.ndim)
 
     def count(self, chosen: Array, dtype: DTypeLike) -> Array:
         # A scatter adds one at a time, which would stall at 2**24 in float32.
@@ -220,7 +220,7 @@ class Segments:
         """The order that sorts the rows, their ids in that order, and the runs of those."""
         length = self.ids.shape[0]
         ids, order = lax.sort_key_val(self.ids, lax.iota(np.int32, length))
-        runs = ScanAxis(0, length, boundaries=as_column(run_starts(ids, 0), self.ndim))
+        runs = ScanAxis(0, length, boundaries=to_rank(run_starts(ids, 0), self.ndim))
         return order, ids, runs.in_blocks()
 
     def product(self, x: Array) -> Array:

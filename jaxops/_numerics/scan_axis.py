@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.target import current_target
 from jaxops._numerics.prefixes import Prefixes, in_blocks, in_line, replaced, step_along
-from jaxops._numerics.views import View
+from jaxops._numerics.views import View, to_rank
 
 Tree = TypeVar("Tree")
 Combine = Callable[[Tree, Tree], Tree]  # (earlier, later), and associative
@@ -223,5 +223,4 @@ def run_starts(ids: Array, axis: int) -> Array:
 
 def run_boundaries(ids: Array, view: View) -> Array:
     """`run_starts` of the ids of the leading axes of `view`, to broadcast against the data."""
-    starts = run_starts(ids, view.axis)
-    return jnp.expand_dims(starts, range(ids.ndim, len(view.shape)))
+    return to_rank(run_starts(ids, view.axis), len(view.shape))

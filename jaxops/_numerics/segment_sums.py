@@ -16,8 +16,9 @@ from jaxops._core.dtypes import compute_dtype, largest_exponent
 from jaxops._core.target import current_target
 from jaxops._numerics.floats import exponent_of, power_of_two
 from jaxops._numerics.prefixes import step_along
+from jaxops._numerics.views import to_rank
 
-_GROUP = 16  # the rows that one result gathers
+_GROUP = 16  # the rows that are gathered and added at once: a power of two
 # Below these, the work on the ids would cost more than it saves.
 _NARROWEST, _LEAST_WORK = 32, 1 << 25
 _NARROWEST_TO_SHARE = 4
@@ -62,10 +63,6 @@ def _has_choice(ids: Array, shape: tuple[int, ...]) -> bool:
     return is_known and 0 not in sizes and not current_target().is_differentiated
 
 
-def as_column(per_row: Array, ndim: int) -> Array:
-    return jnp.expand_dims(per_row, range(1, ndim))
-
-
 def _by_gathering(x: Array, ids: Array, count: int) -> Array:
     """Cuts each segment into groups of rows, which are gathered and added in registers."""
     places, segments = lax.iota(np.int32, len(ids)), lax.iota(np.int32, count)
@@ -83,7 +80,7 @@ def _by_gathering(x: Array, ids: Array, count: int) -> Array:
         # Looked up once, not for each column.
         rows, is_real = lax.optimization_barrier((rows, rows >= 0))
         slots = jnp.where(is_real[0], slots, -1)
-        terms = jnp.where(jnp.expand_dims(is_real, range(2, x.ndim + 1)), _rows(x, rows), 0)
+        terms = jnp.where(to_rank(is_real, x.ndim + 1), _rows(x, rows), 0)
         # As a reduction, this would be a loop whose terms may spill out of the registers.
         return functools.reduce(lax.add, jnp.unstack(terms)), slots
 
@@ -99,7 +96,7 @@ def _by_gathering(x: Array, ids: Array, count: int) -> Array:
     table = scatter("add", *totals(later, owners, slots), len(marks))
     own_slots = jnp.where(row_at(begins + _GROUP, segments) < 0, -1, begins // _GROUP)
     firsts, own_slots = totals(begins, segments, own_slots)
-    return firsts + jnp.where(as_column(own_slots >= 0, x.ndim), _rows(table, own_slots), 0)
+    return firsts + jnp.where(to_rank(own_slots >= 0, x.ndim), _rows(table, own_slots), 0)
 
 
 def _rows(x: Array, places: Array) -> Array:
@@ -112,8 +109,8 @@ def _in_float32(x: Array, ids: Array, count: int, longest: int) -> Array:
     exponents = scatter("max", exponent_of(magnitudes).astype(np.float32), ids, count, -np.inf)
     # The largest term comes as near to overflow as the sum of `longest` of them allows.
     shifts = (largest_exponent(np.float32) - math.log2(longest) - exponents).astype(x.dtype)
-    terms = (x * as_column(power_of_two(shifts[ids]), x.ndim)).astype(np.float32)
-    return _in_short_runs(terms, ids, count, longest) * as_column(power_of_two(-shifts), x.ndim)
+    terms = (x * to_rank(power_of_two(shifts[ids]), x.ndim)).astype(np.float32)
+    return _in_short_runs(terms, ids, count, longest) * to_rank(power_of_two(-shifts), x.ndim)
 
 
 def _further_rows(rows: int, count: int, longest: int) -> tuple[int, int]:
@@ -132,4 +129,4 @@ def _in_short_runs(x: Array, ids: Array, count: int, longest: int) -> Array:
     slots = jnp.where((ids >= 0) & (ids < count), jnp.where(is_long[ids], further, ids), -1)
     table = scatter("add", x, slots, count + most * runs).astype(np.float64)
     of_long = table[count:].reshape(most, runs, *x.shape[1:]).sum(1)
-    return jnp.where(as_column(is_long, x.ndim), of_long[ranks], table[:count])
+    return jnp.where(to_rank(is_long, x.ndim), of_long[ranks], table[:count])

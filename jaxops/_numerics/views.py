@@ -55,3 +55,8 @@ class View:
         """The inverse of `merge` and of `for_kernel`."""
         unmerged = x.reshape(self._shape_with(*(self.shape[axis] for axis in self.axes)))
         return jnp.moveaxis(unmerged, self._places(), self.axes)
+
+
+def to_rank(x: Array, ndim: int) -> Array:
+    """With trailing axes of size 1, to broadcast against an array of `ndim` axes."""
+    return jnp.expand_dims(x, range(x.ndim, ndim))

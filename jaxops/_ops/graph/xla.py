@@ -17,6 +17,7 @@ from jaxops._numerics.floats import computed_once, unshared
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import Sum
 from jaxops._numerics.scan_axis import run_starts
+from jaxops._numerics.views import to_rank
 from jaxops._ops.graph.contract import GraphOptions, as_messages
 from jaxops._ops.graph.tables import (
     GatherDotGradients,
@@ -108,7 +109,7 @@ class _Graph:
         if weights is not None:
             weights = computed_once(weights) if options.reducer.is_extreme else weights
             weights = _by_edge(options.reducer.upcast(weights).astype(dtype), edge_rank)
-            self.weights = jnp.expand_dims(weights, range(weights.ndim, data.ndim))
+            self.weights = to_rank(weights, data.ndim)
             if current_target().is_differentiated:  # otherwise the scatters drop those edges
                 self.weights = self.targets.keep(self.weights)
 
