@@ -6,6 +6,7 @@
 #include "rules/bound_reducer.h"
 #include "segment/segments.h"
 #include "simd/staging.h"
+#include "simd/transposes.h"
 
 namespace jaxops {
 
@@ -218,14 +219,9 @@ class SingleColumn<ReducerFor<Math<Stored, 1, kCareful>>> {
     fields[1].r[0] = shuffle<(I / 4 * 4 + I % 2 * 2 + I % 4 / 2 * kLanes + 1)...>(a, b);
     return fields;
   }
-  template <size_t... I>
-  static Words joined(const std::array<Ids, 2>& fields, std::index_sequence<I...>) {
-    const auto a = fields[0].r[0], b = fields[1].r[0];
-    Words words;
-    JAXOPS_EACH_REGISTER(words,
-                         bit_cast<Words::Register>(
-                             shuffle<(I / 4 * 4 + I % 4 / 2 + 2 * k + I % 2 * kLanes)...>(a, b)))
-    return words;
+  static Words joined(std::array<Ids, 2> fields) {
+    interleave(fields[0].r[0], fields[1].r[0], std::make_index_sequence<kLanes>());
+    return bit_cast<Words>(fields);
   }
 
   // The field that is `first` in table[0], in the record at `slot`.
@@ -251,8 +247,7 @@ class SingleColumn<ReducerFor<Math<Stored, 1, kCareful>>> {
   template <class Vector, class Record>
   void scatter(Vector& vector, Record* table, Slots slots) const {
     if constexpr (kIsWord<Record>) {
-      const Words words =
-          joined(bit_cast<std::array<Ids, 2>>(vector), std::make_index_sequence<kLanes>());
+      const Words words = joined(bit_cast<std::array<Ids, 2>>(vector));
       unroll<kLanes>(
           [&](auto word) { table[slots[lane_of_word(word)]] = bit_cast<Record>(words[word]); });
     } else {
