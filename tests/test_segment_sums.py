@@ -101,6 +101,15 @@ def test_devices_share_float32_tables_of_half_types_on_skewed_ids(kind, dtype, l
         assert units_off(sums, expected) <= (0.501 if dtype == "float32" else 1.5)
 
 
+def test_devices_share_a_float64_table_of_a_few_very_long_segments():
+    ids = np.int32(np.arange(1 << 20) % 8 == 0)
+    x = np.full((len(ids), 4), 1 + 2**-5, jnp.bfloat16)
+    summed = functools.partial(jaxops.segment_sum, num_segments=2)
+    sums, types = on_four_devices(AxisType.Auto, summed, [], [x, ids])
+    assert types == {"f64"}
+    assert units_off(sums, exact_sums(x, ids, 2)) <= 0.501
+
+
 def test_float32_tables_keep_the_range_of_each_segment():
     ids = np.int32([0] * 5 + [1, 1, 2, 2, 3, 3, -1])
     column = [3e38, 3e38, 3e38, -3e38, -3e38, 2e-38, 2e-38, inf, 1, nan, 1, nan]
