@@ -137,7 +137,7 @@ def _excesses(case: Case, ours: Counts, plain: Counts) -> list[str]:
         excesses["time"] = ours.roofline_seconds > time * plain.roofline_seconds
         excesses["memory"] = ours.temporary_bytes > memory * plain.temporary_bytes
     if case.op == "selective_scan":  # it loops, and spends launches to save memory
-        excesses["all the states"] = ours.largest_array >= case.arrays[0].size * _STATES
+        excesses["stacked states"] = ours.largest_array > case.arrays[0].size
     elif case.op == "clipped_grad":  # it has branches for examples in doubt
         excesses["joined pieces"] = ours.largest_array > case.arrays[-1].size
     elif case.model:

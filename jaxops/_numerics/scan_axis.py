@@ -8,7 +8,7 @@ passes share, so a rule only describes its sequences, and each pass computes the
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -106,7 +106,13 @@ class ScanAxis:
         return steps
 
     def write(self, steps: Steps[Array], dtype: DTypeLike) -> Array:
-        places = [x.astype(dtype) for x in steps(self._turn(writes=True))]
+        return self.stacked([x.astype(dtype) for x in self.places(steps)])
+
+    def places(self, steps: Steps[Tree]) -> list[Tree]:
+        """The elements at each place of a block, from a pass of their own."""
+        return steps(self._turn(writes=True))
+
+    def stacked(self, places: Sequence[Array]) -> Array:
         if len(places) == 1:
             return places[0]
         # Fused with the stack, each place would seem to take all the steps before it, and XLA

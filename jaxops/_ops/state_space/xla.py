@@ -4,6 +4,7 @@ A scan finds the state before each block of steps. A loop then takes a chunk of 
 steps through them side by side, and sums their states into the results.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.sharding import vary_alike
 from jaxops._core.sums import summed_to
 from jaxops._core.target import current_target, differentiating
+from jaxops._numerics.floats import unshared
 from jaxops._numerics.scan_axis import ScanAxis, Steps, each
 from jaxops._ops.state_space.chunks import Chunks
 from jaxops._ops.state_space.contract import StateSpaceOptions, state_shape
@@ -154,21 +156,36 @@ class _Scan:
     def gradients(
         self, time: ScanAxis, steps: _Step, before: Array, after: Array
     ) -> tuple[list[Array], Array]:
-        """Those of x, of delta, and of b beside c. Then each sequence's share in that of a."""
+        """Those of x, of delta, and of b beside c. Then each block's share in that of a."""
         maps, backwards = self.maps(time, steps), time.backwards()
         previous = time.continued(_apply, maps, before, exclusive=True)
-        decayed = time.write(each(_Map.decayed, maps, previous), self.dtype)
         sent = backwards.continued(_apply, self.maps(backwards, steps), after, exclusive=True)
+
+        def at_step(step: _Step, gate: _Map, previous: Array, sent: Array) -> tuple[Array, ...]:
+            step = step.widened(self.dtype)
+            decayed, dstate = gate.decayed(previous), sent + step.grad * step.c
+            return decayed, dstate, step.gated(dstate * decayed * step.delta)
+
+        places = time.places(each(at_step, time.read(steps, 0), maps, previous, sent))
+        *held, shares = zip(*places, strict=True)
+        da = functools.reduce(lax.add, shares)  # while the block's states are in registers
+
+        # Each of three passes stacks the places for itself, or XLA would write out the stacks.
         step = steps.widened(self.dtype)
-        dstate = time.write(sent, self.dtype) + step.grad * step.c
-        dexponent, dproduct = dstate * decayed, _summed(dstate * step.b, _STATES)
+        _, dstate = map(time.stacked, held)
+        dproduct = _summed(dstate * step.b, _STATES)
         dx = step.delta * dproduct
-        ddelta = step.x * dproduct + step.gated(_summed(dexponent * self.rates, _STATES))
+
+        held = unshared(held)
+        decayed, dstate = map(time.stacked, held)
+        ddelta = step.x * dproduct + step.gated(_summed(dstate * decayed * self.rates, _STATES))
+
+        decayed, dstate = map(time.stacked, unshared(held))
         db = _summed(dstate * (step.delta * step.x), _CHANNELS)
         dc = _summed((decayed + step.input) * step.grad, _CHANNELS)
         wide = [step.unless_skipped(x).squeeze(_STATES) for x in (dx, ddelta)]
         narrow = step.unless_skipped(jnp.concatenate([db, dc], _CHANNELS))
-        return [*wide, narrow], step.gated(dexponent * step.delta).sum(_TIME)
+        return [*wide, narrow], da
 
 
 def _flat(x: Array) -> Array:
@@ -204,15 +221,13 @@ class PortableStateSpace(Portable[StateSpaceOptions]):
         after, dstart = scan.carries(time.backwards(), state_grad)
         empty = [scan.zeros(x.shape, x.dtype), scan.zeros(x.shape, delta.dtype)]
         empty.append(scan.zeros((*b.shape, 2), scan.dtype))
-        (dx, ddelta, narrow), da = scan.chunks.loop(
-            scan.gradients,
-            scan.steps,
-            [before, after],
-            empty,
-            scan.zeros(dstart.mT.shape, scan.dtype),
+        *batch, channels, states = scan.state_shape
+        shares = scan.zeros((*batch, scan.chunks.blocks, states, channels), scan.dtype)
+        (dx, ddelta, narrow), shares = scan.chunks.loop(
+            scan.gradients, scan.steps, [before, after], empty, shares
         )
         dinitial = None if initial is None else summed_to(dstart, initial.shape)
-        da = summed_to(_row_major(da).mT, a.shape)
+        da = summed_to(_row_major(shares.sum(_TIME)).mT, a.shape)
         return dx, ddelta, da, *jnp.unstack(narrow, axis=-1), dinitial, None
 
     def tangent(self, options: StateSpaceOptions, tangents: Sequence[Any], *operands: Any) -> Any:
