@@ -47,7 +47,7 @@ def test_a_float_option_arrives_whole():
 
 
 def test_the_packed_scan_of_a_stored_executable_still_restarts():
-    """Its operands have these names and types. Under another name, `restarts` would be ignored."""
+    """Its operands have these names and types."""
     operands = dict.fromkeys(["x", "delta", "b", "c"], np.ones((1, 4, 1), "f"))
     operands |= {"a": np.zeros((1, 1), "f"), "restarts": np.array([[False, False, True, False]])}
     results = call_kernel("selective_scan", operands, {"y": like(1, 4, 1)})
@@ -68,6 +68,8 @@ def _graph(data, batch):
         ("cumprod", {"x": X.astype("i")}, like(1, 4, 1), FORWARDS, "x has the wrong dtype"),
         ("cumprod", {"y": X}, like(1, 4, 1), FORWARDS, "x is missing"),
         ("cumprod", {"x": X}, like(1, 4, 1), {"reverse": False}, "exclusive is missing"),
+        ("cumprod", {"x": X, "restarts": X}, like(1, 4, 1), FORWARDS, "restarts is not known"),
+        ("cumprod", {"x": X}, like(1, 4, 1), FORWARDS | {"ddof": 1}, "ddof is not known"),
         (
             "cumprod",
             {"x": X},
@@ -101,6 +103,12 @@ def _graph(data, batch):
 def test_a_malformed_call_is_an_error(name, operands, value, options, cause):
     with pytest.raises(Exception, match=f"jaxops_{name}: {cause}"):
         jax.block_until_ready(call_kernel(name, operands, {"value": value}, **options))
+
+
+def test_a_result_that_a_kernel_would_not_write_is_an_error():
+    with pytest.raises(Exception, match="jaxops_cumprod: total is not known"):
+        results = dict.fromkeys(["value", "total"], like(1, 4, 1))
+        jax.block_until_ready(call_kernel("cumprod", {"x": X}, results, **FORWARDS))
 
 
 @pytest.mark.parametrize("reduction", ["sum", "max"])

@@ -53,14 +53,15 @@ struct Complex {
   }
 };
 
-// A vector's lanes hold the first and the second half of its numbers in turn.
-template <class T, int N_>
+// Stored in T, and computed in `Wide`. A vector's lanes hold the first and the second half of its
+// numbers in turn.
+template <class T, class Wide, int N_>
 struct Complexes {
   static constexpr int N = N_;
   static constexpr bool kTransposes = false;
-  using OneLane = Complexes<T, 1>;
+  using OneLane = Complexes<T, Wide, 1>;
   using X = Lanes<T, N>;
-  using Number = Complex<T, N>;
+  using Number = Complex<Wide, N>;
   using Input = const std::complex<T>*;
   using Output = std::complex<T>*;
 
@@ -70,15 +71,17 @@ struct Complexes {
   }
   static Number read(Input from) {
     const T* parts = reinterpret_cast<const T*>(from);
-    return exchanged({X::load(parts), X::load(parts + N)});
+    const Complex<T, N> stored = exchanged({X::load(parts), X::load(parts + N)});
+    return {convert<Wide>(stored.real), convert<Wide>(stored.imag)};
   }
   static void write(const Number& number, Output to) {
-    const Number stored = exchanged(number);
+    const Complex<T, N> stored = exchanged({convert<T>(number.real), convert<T>(number.imag)});
     stored.real.store(reinterpret_cast<T*>(to));
     stored.imag.store(reinterpret_cast<T*>(to) + N);
   }
   static Number of(const X& real) {
-    return {X::generate([&](int lane) { return real[lane / 2 + lane % 2 * (N / 2)]; }), 0};
+    const auto in_turn = [&](int lane) { return real[lane / 2 + lane % 2 * (N / 2)]; };
+    return {Lanes<Wide, N>::generate(in_turn), 0};
   }
   static Number gated(const Number& gate, const Number& h) {
     if constexpr (N == 1) return any(gate.is_nonzero()) ? gate * h : Number{0, 0};
@@ -86,7 +89,7 @@ struct Complexes {
   }
 
  private:
-  static Number exchanged(Number number) {
+  static Complex<T, N> exchanged(Complex<T, N> number) {
     if constexpr (N > 1) exchange<1>(number.real, number.imag);
     return number;
   }

@@ -178,17 +178,24 @@ void scan(const Call& call, const GateLayout& layout, Team& team, bool is_backwa
   gate_gradient.finish(team);
 }
 
-template <class T>
+// Within this many steps, a float32 state drifts by less than 2e-4, and is quicker.
+constexpr int64_t kLongestInFloat32 = 8192;
+
+template <class T, class Wide = T>
 void scan_complex(const Call& call, const GateLayout& layout, bool is_backward) {
   Team team(call.pool, kNoHazards);
-  layout.inner < kLanes ? scan<Complexes<T, 1>>(call, layout, team, is_backward)
-                        : scan<Complexes<T, kLanes>>(call, layout, team, is_backward);
+  layout.inner < kLanes ? scan<Complexes<T, Wide, 1>>(call, layout, team, is_backward)
+                        : scan<Complexes<T, Wide, kLanes>>(call, layout, team, is_backward);
 }
 
 void recurrence(const Call& call, bool is_backward) {
   GateLayout layout(call);
   if (layout.elements() == 0) refuse("b", "is empty");
-  if (call.has_array_of(Dtype::kComplex64)) return scan_complex<float>(call, layout, is_backward);
+  if (call.has_array_of(Dtype::kComplex64)) {
+    return layout.length <= kLongestInFloat32
+               ? scan_complex<float>(call, layout, is_backward)
+               : scan_complex<float, double>(call, layout, is_backward);
+  }
   if (call.has_array_of(Dtype::kComplex128)) return scan_complex<double>(call, layout, is_backward);
   layout.turn_rows_into_columns();
   dispatch_on_width<Recurrence, true>(call, layout.inner, [&](auto math, Team& team) {

@@ -30,8 +30,9 @@ class Member {
   Buffer of_examples(int64_t first, int64_t count) {
     dims_[0] = count;
     const bool is_in_place = count == 1 || !is_shared(whole_, batch_, batch_rank_);
-    return {whole_.name, is_in_place ? address(first) : copied(first, count), whole_.dtype,
-            dims_.data(), int(dims_.size())};
+    return {whole_.name,       is_in_place ? address(first) : copied(first, count),
+            whole_.dtype,      dims_.data(),
+            int(dims_.size()), whole_.is_known};
   }
 
   static bool is_shared(const Buffer& array, const Buffer& batch, int batch_rank) {

@@ -11,7 +11,9 @@ template <class Item>
 const Item* find(const std::vector<Item>& items, std::string_view name) {
   const auto found = std::find_if(items.begin(), items.end(),
                                   [name](const Item& item) { return item.name == name; });
-  return found == items.end() ? nullptr : &*found;
+  if (found == items.end()) return nullptr;
+  if (found->is_known && !*found->is_known) *found->is_known = true;
+  return &*found;
 }
 
 template <class Item>

@@ -1,6 +1,7 @@
 // What a kernel is given, and how it is registered. Only the handlers know XLA.
 #pragma once
 
+#include <atomic>
 #include <complex>
 #include <cstdint>
 #include <initializer_list>
@@ -48,12 +49,16 @@ inline int64_t checked_product(std::initializer_list<int64_t> sizes) {
   return product;
 }
 
+// Set once a kernel has asked for an array or an option. Their copies share it.
+using IsKnown = std::atomic<bool>*;
+
 struct Buffer {
   std::string_view name;
   void* data;
   Dtype dtype;
   const int64_t* dims;
   int rank;
+  IsKnown is_known = nullptr;
 
   // The size of the axis that has `trailing` axes after it.
   int64_t dim(int trailing) const;
@@ -78,9 +83,11 @@ struct Buffer {
 struct Option {
   std::string_view name;
   std::variant<bool, int64_t, double> value;
+  IsKnown is_known = nullptr;
 };
 
-// Everything goes by the name that `call_kernel` gave it in Python. A missing name is an error.
+// Everything goes by the name that `call_kernel` gave it in Python. A missing name is an error,
+// and so is one that the kernel never asks for.
 struct Call {
   std::vector<Buffer> operands, results;
   std::vector<Option> options;

@@ -2,6 +2,7 @@
 // by name. Each library includes this once, and binds `handle` to its platform.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <stdexcept>
@@ -85,6 +86,27 @@ Dims merge_axes(Call& call, int64_t batch_rank, int64_t inner_rank) {
   return merged;
 }
 
+// Calls `run()`, and refuses what the kernel did not ask for: another version may have meant
+// something by it. Beside an empty array, a kernel may have had no cause to ask.
+template <class Run>
+void refusing_unknown_names(Call& call, Run run) {
+  const auto for_each_name = [&](auto visit) {
+    for (Buffer& array : call.operands) visit(array);
+    for (Buffer& array : call.results) visit(array);
+    for (Option& option : call.options) visit(option);
+  };
+  std::vector<std::atomic<bool>> flags(call.operands.size() + call.results.size() +
+                                       call.options.size());
+  IsKnown next = flags.data();
+  for_each_name([&](auto& named) { named.is_known = next++; });
+  run();
+  const auto is_empty = [](const Buffer& array) { return array.leading(0) == 0; };
+  if (std::any_of(call.operands.begin(), call.operands.end(), is_empty)) return;
+  for_each_name([](const auto& named) {
+    if (!*named.is_known) refuse(named.name, "is not known to this kernel");
+  });
+}
+
 // `Platform::run(kernel, call, batch_rank, context)` is given what XLA has for that platform.
 template <class Platform>
 ffi::Error handle(typename Platform::Context context, ffi::RemainingArgs args,
@@ -108,8 +130,10 @@ ffi::Error handle(typename Platform::Context context, ffi::RemainingArgs args,
       has_work |= call.results.back().leading(0) > 0;
     }
     const auto merged_dims = inner_rank < 0 ? Dims() : merge_axes(call, batch_rank, inner_rank);
-    if (has_work)
+    if (!has_work) return ffi::Error::Success();
+    refusing_unknown_names(call, [&] {
       Platform::run(registry().at(name), call, inner_rank < 0 ? batch_rank : 0, context);
+    });
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
     return failure(ffi::ErrorCode::kResourceExhausted, "out of memory");

@@ -17,13 +17,17 @@
 namespace jaxops {
 namespace {
 
-// Gives a thread clear status flags and flushes subnormals to zero, then restores its own.
+// Gives a thread clear status flags and a way with subnormals, then restores its own. XLA has set
+// that way on the thread that calls a kernel, from `jax_cpu_flush_subnormals`.
 class FloatEnvironment {
  public:
 #ifdef __x86_64__
-  FloatEnvironment() : saved_(_mm_getcsr()) {
+  static uint64_t flushing_bits() {
     constexpr unsigned kSubnormalInputsAreZero = 0x40;
-    _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | kSubnormalInputsAreZero);
+    return _mm_getcsr() & (_MM_FLUSH_ZERO_ON | kSubnormalInputsAreZero);
+  }
+  explicit FloatEnvironment(uint64_t flushing) : saved_(_mm_getcsr()) {
+    _mm_setcsr(_MM_MASK_MASK | flushing);
   }
   ~FloatEnvironment() { _mm_setcsr(saved_); }
   static void finish_stores() { _mm_sfence(); }  // those that went past the caches
@@ -36,11 +40,18 @@ class FloatEnvironment {
  private:
   unsigned saved_;
 #else
-  FloatEnvironment() {
+  static uint64_t flushing_bits() {
+    constexpr uint64_t kFlushToZero = 1 << 24;
+    uint64_t control = 0;
+#ifdef __aarch64__
+    asm volatile("mrs %0, fpcr" : "=r"(control));
+#endif
+    return control & kFlushToZero;
+  }
+  explicit FloatEnvironment([[maybe_unused]] uint64_t flushing) {
     std::feholdexcept(&saved_);
 #ifdef __aarch64__
-    constexpr uint64_t kFlushToZero = 1 << 24;
-    asm volatile("msr fpcr, %0" : : "r"(kFlushToZero));
+    asm volatile("msr fpcr, %0" : : "r"(flushing));
 #endif
   }
   ~FloatEnvironment() { std::fesetenv(&saved_); }
@@ -68,7 +79,7 @@ struct Job {
   // Each worker has a run of neighbouring tasks, and then helps with the others'. So it reads
   // memory in order, and a second pass finds in its cache what the first one left there.
   void work(int64_t worker) {
-    const FloatEnvironment environment;
+    const FloatEnvironment environment(flushing);
     const int64_t workers = taken.size();
     for (int64_t turn = 0; turn < workers; ++turn) {
       const int64_t owner = (worker + turn) % workers;
@@ -107,6 +118,7 @@ struct Job {
 
   const int64_t count;
   const int hazards;
+  const uint64_t flushing = FloatEnvironment::flushing_bits();
   int* const raised_by_task;
   const Callback<int64_t> task;
   std::vector<std::atomic<int64_t>> taken;  // of each worker's run

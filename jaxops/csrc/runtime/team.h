@@ -30,7 +30,7 @@ class Team {
  public:
   Team(const Pool& pool, int hazards) : pool_(pool), hazards_(hazards) {}
 
-  // Calls `task(i)` for each i below `count`, with subnormals flushed to zero.
+  // Calls `task(i)` for each i below `count`, flushing subnormals to zero if this thread does.
   // Once a task has raised a hazard, all later ones are skipped. Rethrows what a task throws.
   void run(int64_t count, Callback<int64_t> task);
 

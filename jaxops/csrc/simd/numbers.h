@@ -24,13 +24,20 @@ struct Extended {
 
   Extended() = default;
   Extended(double value) : Extended(D(value)) {}
-  Extended(const D& value, const D& shift = 0) {
+  Extended(const D& value) : Extended(of_any(value, 0)) {}
+  // `value` is not subnormal.
+  Extended(const D& value, const D& shift) {
     constexpr uint64_t kField = uint64_t{0x7ff} << kMantissaBits<double>;
     const auto bits = bits_of(value), field = bits & kField;
     const auto is_zero = value == 0;
     const auto is_special = is_zero | (reinterpret<double>(field) == kInfinity<double>);
     mantissa = select(is_special, value, reinterpret<double>((bits ^ field) | bits_of(D(1))));
     exponent = select(is_zero, min(kZeroExponent, shift), shift + exponent_field<double>(field));
+  }
+
+  static Extended of_any(const D& value, const D& shift) {
+    const auto is_subnormal = abs(value) < std::numeric_limits<double>::min();
+    return {value * select(is_subnormal, 0x1p64, D(1)), shift - zero_unless(is_subnormal, D(64))};
   }
 
   static D power_of_two(const D& exponent) {
@@ -140,7 +147,7 @@ struct Math {
   static Number factor(const X& x) {
     const Doubles<N> wider = convert<double>(x);
     if constexpr (kCareful) {
-      return {wider, zero_unless(is_nan(wider), wider)};
+      return Number::of_any(wider, zero_unless(is_nan(wider), wider));
     } else {
       return wider;
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "state_space/problem.h"
+#include "state_space/slow_states.h"
 
 namespace jaxops {
 
@@ -17,7 +18,8 @@ class ForwardSweeps {
         a_(kStripVectors * states_),
         b_(kChunkSteps * states_),
         c_(kChunkSteps * states_),
-        h_(kStripVectors * states_) {}
+        h_(kStripVectors * states_),
+        slow_(problem.length, states_) {}
 
   void run(const ChannelStrip& strip) {
     const auto& p = problem_;
@@ -25,7 +27,7 @@ class ForwardSweeps {
     start(strip);
     for (int64_t begin = 0; begin < p.length; begin += kChunkSteps) {
       read_chunk(begin, kChunkSteps);
-      for (int64_t v = 0; v < strip.vectors(); ++v) advance<Keeps::kOutputs>(v, state(v));
+      for (int64_t v = 0; v < strip.vectors(); ++v) advance_state<Keeps::kOutputs>(v);
       y_.write(y + p.at_step(strip, begin), p.channels, steps_, strip.width);
     }
     if (p.call.has_result("state")) write_states(h_.data(), "state");
@@ -37,13 +39,12 @@ class ForwardSweeps {
     X gate, state;  // the state before a step, times that step's gate
   };
 
-  X* state(int64_t v) const { return &h_[v * states_]; }
-
   void start(const ChannelStrip& strip) {
     strip_ = strip;
     const ChannelStrip shared{strip.sequence / problem_.batch, strip.first, strip.width};
     read_by_state(problem_.a + problem_.at_state(shared), strip.width, states_, a_.data());
     read_states_or_zeros("initial", h_.data());
+    slow_.start(a_.data(), strip);
   }
   void read_states_or_zeros(std::string_view name, X* to) const {
     const auto& p = problem_;
@@ -65,6 +66,15 @@ class ForwardSweeps {
     copy(p.b + step * states_, b_.data());
     copy(p.c + step * states_, c_.data());
     for (int t = 0; t < steps_; ++t) kinds_[t] = p.kinds ? StepKind(p.kinds[step + t]) : kContinues;
+  }
+
+  template <Keeps kKeeps>
+  void advance_state(int64_t v) {
+    X* h = &h_[v * states_];
+    if (slow_.can_drift())
+      slow_.template foresee<false>(v, h, steps_, kinds_, delta_, x_, b_.data());
+    advance<kKeeps>(v, h);
+    if (slow_.can_drift()) slow_.correct(h);
   }
 
   template <Keeps kKeeps>
@@ -105,6 +115,7 @@ class ForwardSweeps {
   const Scratch<X> a_;
   const Scratch<T> b_, c_;
   const Scratch<X> h_;
+  SlowStates<T> slow_;
 
  private:
   JAXOPS_LOOP void copy(typename M::Input from, T* to) const {
@@ -121,7 +132,7 @@ template <class M>
 class BackwardSweeps : ForwardSweeps<M> {
   using Base = ForwardSweeps<M>;
   using Base::a_, Base::b_, Base::c_, Base::delta_, Base::h_, Base::x_, Base::y_;
-  using Base::problem_, Base::kinds_, Base::states_, Base::steps_;
+  using Base::problem_, Base::kinds_, Base::slow_, Base::states_, Base::steps_;
   using typename Base::Decay, typename Base::Keeps;
 
  public:
@@ -134,8 +145,8 @@ class BackwardSweeps : ForwardSweeps<M> {
         db_(kChunkSteps * states_),
         dc_(kChunkSteps * states_),
         carries_(kStripVectors * states_),
-        da_(kStripVectors * states_),
-        da_of_chunk_(states_) {}
+        da_of_chunk_(states_),
+        da_(kStripVectors * states_) {}
 
   // `db` and `dc` get this strip's share of those gradients.
   void run(const ChannelStrip& strip, T* db, T* dc) {
@@ -147,7 +158,8 @@ class BackwardSweeps : ForwardSweeps<M> {
     this->start(strip);
     keep_checkpoints(chunks, strip.vectors());
     this->read_states_or_zeros("state_grad", carries_.data());
-    std::fill_n(da_.data(), size, X(0));
+    slow_.start(a_.data(), strip);
+    std::fill_n(da_.data(), size, Doubles<kLanes>(0));
     for (int64_t chunk = chunks - 1; chunk >= 0; --chunk) {
       const int64_t begin = chunk * kChunkSteps, at = p.at_step(strip, begin);
       this->read_chunk(begin, -kChunkSteps);
@@ -157,14 +169,20 @@ class BackwardSweeps : ForwardSweeps<M> {
       for (int64_t v = 0; v < strip.vectors(); ++v) {
         X* h = &checkpoints_[chunk * size + v * states_];
         this->template advance<Keeps::kDecays>(v, h, decays_.data());
-        retreat(v, &carries_[v * states_], da_of_chunk_.data(), db_.data(), dc_.data());
+        X* carries = &carries_[v * states_];
+        if (slow_.can_drift()) {
+          slow_.template foresee<true>(v, carries, steps_, kinds_, delta_, y_, c_.data());
+        }
+        retreat(v, carries, da_of_chunk_.data(), db_.data(), dc_.data());
+        if (slow_.can_drift()) slow_.correct(carries);
       }
       x_.write(dx + at, p.channels, steps_, strip.width);
       delta_.write(ddelta + at, p.channels, steps_, strip.width);
       add_up_lanes(db_.data(), db + begin * states_);
       add_up_lanes(dc_.data(), dc + begin * states_);
     }
-    this->write_states(da_.data(), "da");
+    std::transform(da_.data(), da_.data() + size, h_.data(), M::down);
+    this->write_states(h_.data(), "da");
     if (p.call.has_result("dinitial")) this->write_states(carries_.data(), "dinitial");
   }
 
@@ -177,7 +195,7 @@ class BackwardSweeps : ForwardSweeps<M> {
       if (chunk + 1 == chunks) break;
       this->read_chunk(chunk * kChunkSteps, kChunkSteps);
       for (int64_t v = 0; v < vectors; ++v) {
-        this->template advance<Keeps::kNothing>(v, this->state(v));
+        this->template advance_state<Keeps::kNothing>(v);
       }
     }
   }
@@ -218,7 +236,7 @@ class BackwardSweeps : ForwardSweeps<M> {
       x_.rows[t][v] = dinput * delta;
       delta_.rows[t][v] = ddelta + dinput * x;
     }
-    for (int64_t n = 0; n < states; ++n) da_[v * states + n] = da_[v * states + n] + da[n];
+    for (int64_t n = 0; n < states; ++n) da_[v * states + n] = da_[v * states + n] + M::up(da[n]);
   }
 
   JAXOPS_LOOP void add_up_lanes(const X* vectors, T* sums) const {
@@ -234,7 +252,8 @@ class BackwardSweeps : ForwardSweeps<M> {
   }
 
   const Scratch<Decay> decays_;
-  const Scratch<X> db_, dc_, carries_, da_, da_of_chunk_;
+  const Scratch<X> db_, dc_, carries_, da_of_chunk_;
+  const Scratch<Doubles<kLanes>> da_;
   Scratch<X> checkpoints_;
 };
 
