@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from importlib import metadata
 
 # Nearly all of the tests' time goes to tracing and compiling tiny programs. The conformance cases,
@@ -39,6 +40,8 @@ DEPTHS = {
 
 def pytest_addoption(parser):
     parser.addoption("--depth", choices=DEPTHS, default="quick", help=str(DEPTHS))
+    parser.addoption("--examples", type=int, help="of each property test, in place of 4 or 20")
+    parser.addoption("--older-python", default=sys.executable, help="runs exported functions")
     parser.addoption("--pretrained", action="store_true", help="also download and test distilgpt2")
 
 
@@ -47,12 +50,13 @@ def pytest_configure(config):
     for depth, meaning in DEPTHS.items():
         config.addinivalue_line("markers", f"{depth}: {meaning}")
     config.addinivalue_line("markers", "slow: left out of the README's five-minute command")
+    examples = 20 if config.getoption("--depth") == "full" else 4
     settings.register_profile(
         "seeded",
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=20 if config.getoption("--depth") == "full" else 4,
+        max_examples=config.getoption("--examples") or examples,
         suppress_health_check=[HealthCheck.too_slow],
     )
     settings.load_profile("seeded")

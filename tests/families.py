@@ -45,6 +45,8 @@ class Record:
     `down_columns(x)`: a sample in which each column of `x` is one slice, segment or sequence.
     `large_samples(rng)`: samples that reach every loop of the kernels.
     `layout(draw, x)`: a sample around `x` with random options. Its arrays are yet to be filled.
+    `of_size(rng, length, width, count, turn)`: a sample whose slices, sequences or ids have that
+    `length`, with `count` segments or classes. `turn`, from 0 to 3, chooses among its options.
     `reduce_rows(x, kind, implementation)`: the reduction `kind` of the rows of `x`. Where the op
     can leave rows out, it is given some of NaN too.
     """
@@ -94,6 +96,9 @@ class Record:
     loops = False  # on the portable path
     splits_on_auto_mesh = False  # its kernel does
     longest_reference = np.inf  # the most steps that its NumPy reference takes in good time
+
+    def _repr_pretty_(self, printer, cycle):
+        printer.text(self.name)  # in Hypothesis's reports
 
     def __post_init__(self):
         self.has_kernel &= "native" in paths()
@@ -151,6 +156,10 @@ class Reduction(Record):
     def over_view(self, rng, view, exclusive, reverse):
         return Sample(x=self.data(rng, *view), axis=1)
 
+    def of_size(self, rng, length, width, count, turn):
+        view = (width, length) if turn < 2 else (3, length, width)
+        return self.over_view(rng, view, exclusive=turn % 2 == 1, reverse=turn in (1, 2))
+
     def large_samples(self, rng):
         views = [view for view in VIEWS if view[1] > 1 or not self.needs_two_elements]
         for i, view in enumerate(views):
@@ -168,6 +177,10 @@ class Reduction(Record):
 
 
 class Dot(Record):
+    def of_size(self, rng, length, width, count, turn):
+        x, y = self.data(rng, 2, width, length)
+        return Sample(x=x, y=y, axis=1 - turn % 2)
+
     def large_samples(self, rng):
         for view in VIEWS:
             yield Sample(x=self.data(rng, *view), y=self.data(rng, *view), axis=1)
@@ -180,6 +193,20 @@ class Dot(Record):
 
     def reduce_rows(self, x, kind, implementation):
         return self.op(x, jnp.ones_like(x), 0, implementation=implementation)
+
+
+class Dense(Record):
+    def of_size(self, rng, length, width, count, turn):
+        x, w = self.data(rng, length, width), self.data(rng, width, count) / width**0.5
+        return Sample(x=x, w=w, b=self.data(rng, count))
+
+
+class OutputLayer(Dense):
+    def of_size(self, rng, length, width, count, turn):
+        options = [{}, {"label_smoothing": 0.1}, {"soft_cap": 2.0}, {"reduction": "none"}][turn]
+        labels = np.append(np.int32(0), rng.integers(-1, count, length - 1, np.int32))
+        layer = super().of_size(rng, length, width, count, turn)
+        return layer.replace(labels=labels, weights=rng.uniform(0.5, 1.5, length), **options)
 
 
 class Clip(Reduction):
@@ -197,6 +224,9 @@ class Clip(Reduction):
 
 class Tree(Record):
     takes_tree = True
+
+    def of_size(self, rng, length, width, count, turn):
+        return self.samples[0].replace(tree=[self.data(rng, width, length), self.data(rng, count)])
 
     def large_samples(self, rng):
         """Leaves that share one of the kernel's pieces, and leaves that span several."""
@@ -237,6 +267,10 @@ class Recurrence(Scan):
 class StateSpace(Record):
     loops = True  # over chunks, which spares it the states of all steps
 
+    def of_size(self, rng, length, width, count, turn):
+        arrays = state_space(rng, (1 + turn,), length, width % 40, 1 + count % 19)
+        return Sample(**arrays, return_state=turn % 2 == 1)
+
     def large_samples(self, rng):
         for batch, length, channels, states in STATE_SPACES:
             yield Sample(
@@ -247,6 +281,10 @@ class StateSpace(Record):
 
 
 class ByIds(Record):
+    def of_size(self, rng, length, width, count, turn):
+        ids = rng.integers(-1, count, length, np.int32)
+        return self.over_ids(rng, ids, width, count + 1, 3 - turn)
+
     def large_samples(self, rng):
         for turn, (rows, width, count) in enumerate(TABLES):
             yield self.over_ids(

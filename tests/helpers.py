@@ -93,11 +93,11 @@ def squash(tree):
     return sum(jnp.sin(x + 1).sum() for x in finite)  # an odd function would cancel opposite values
 
 
-def _start(code, *args, cwd=ROOT, **environment):
+def _start(code, *args, cwd=ROOT, python=sys.executable, **environment):
     # gRPC would send even loopback traffic to a configured proxy.
     inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     return subprocess.Popen(
-        [sys.executable, "-c", code, *map(str, args)],
+        [python, "-c", code, *map(str, args)],
         cwd=cwd,
         env=inherited | environment,
         stdout=subprocess.PIPE,

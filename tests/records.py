@@ -270,7 +270,7 @@ RECORDS = [
         linear_in=(["x"], ["y"]),
     ),
     _own(
-        families.Record,
+        families.Dense,
         "xw_plus_b",
         [
             Sample(x=values(4, 3), w=values(3, 2), b=values(2)),
@@ -288,7 +288,7 @@ RECORDS = [
         linear_in=(["x", "b"], ["w", "b"]),
     ),
     _own(
-        families.Record,
+        families.OutputLayer,
         "linear_cross_entropy",
         [
             _output_layer([0, 4, -1, 2, 2, 1, 3, 0], 5, reduction="none", z_loss=0.1),

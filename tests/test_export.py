@@ -1,13 +1,17 @@
 """Exported programs run on any platform, and without jaxops."""
 
 import pickle
+import re
+from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import assert_close, kernel_calls, run_python, squash
+from jaxops._core import target
+from tests.helpers import assert_close, kernel_calls, random_like, run_python, squash
 from tests.records import QUICK, REPRESENTATIVES
 from tests.subjects import BP_OPS, REALISTIC_OPS, TINY_OPS
 
@@ -81,6 +85,55 @@ def test_value_and_gradient_run_in_a_process_without_jaxops(subjects, also_stati
     for result, (name, wanted) in zip(pickle.loads(path.read_bytes()), expected, strict=True):
         print(name)
         assert_close(result, wanted, 1e-4)
+
+
+def _cases_of_each_workaround():
+    """Functions that an older XLA gets wrong without one, with their arrays and their results."""
+    with_nan = np.ones((64, 72), "f")
+    with_nan[20, 30] = np.nan
+    yield lambda x: jaxops.reduce_max(x, 1), with_nan, with_nan.max(1)
+
+    huge = np.float32([[3e38] * 4096, [1] * 4096])
+    huge[1, 7] = np.nan
+    yield lambda x: jaxops.clip_by_norm(x, 64.0, 1), huge, np.repeat([[1], [np.nan]], 4096, 1)
+
+    def best(x):
+        return jaxops.reduce_max(x[:200, None] + 0.99 * x[None, 200:], 1).sum()
+
+    yield lambda x: jax.grad(best)(x)[:200], random_like(np.zeros(500, "f")), np.ones(200)
+
+    root = np.float32(1.2345)
+    step = jaxops.clipped_grad(lambda w, x: w @ (x**3 - root**3), 1e-12)
+
+    def excess(x):
+        return jnp.maximum(jnp.linalg.norm(1e12 * step(0 * x[0], x, where=[1, 0, 0, 0]).grads), 1)
+
+    yield from ((excess, np.full((4, size), root), 1) for size in (3, 8))
+
+
+@pytest.mark.medium
+def test_a_function_is_right_where_an_older_jax_runs_it(request, tmp_path):
+    functions, arrays, expected = zip(*_cases_of_each_workaround(), strict=True)
+    programs = map(lambda f, x: jax.export.export(jax.jit(f))(x).serialize(), functions, arrays)
+    path = tmp_path / "jobs.pickle"
+    path.write_bytes(pickle.dumps(list(zip(programs, arrays, strict=True))))
+    python = request.config.getoption("--older-python")
+    run_python(RUN_WITHOUT_JAXOPS, path, cwd=tmp_path, python=python, XLA_FLAGS="")
+    assert_close(pickle.loads(path.read_bytes()), expected)
+
+
+def test_an_export_does_not_hang_on_the_version_of_xla(monkeypatch, x64):
+    def exported(version):
+        def run(x):
+            return jaxops.reduce_max(x * 3 + 1), jaxops.reduce_sqnorm(x), jaxops.reduce_sum(x)
+
+        monkeypatch.setattr(target, "jaxlib", SimpleNamespace(version=version))
+        jax.clear_caches()
+        text = jax.export.export(jax.jit(jax.jacrev(run)))(np.ones(20)).mlir_module()
+        return re.findall(r"stablehlo\.\w+", text)
+
+    oldest, newest = (SimpleNamespace(__version_info__=(0, minor, 0)) for minor in (10, 99))
+    assert exported(oldest) == exported(newest)
 
 
 def test_a_symbolic_scan_length_and_an_exported_vjp():

@@ -130,8 +130,9 @@ def test_platforms_have_the_names_that_jax_gives_them(loads, monkeypatch):
     monkeypatch.setattr(cuda_library, "load_failure", lambda: None if loads else "no such file")
     answers = list(map(jaxops.has_native_kernels, [jax.default_backend(), "gpu", "cuda", "tpu"]))
     assert answers == [True, loads, loads, False]
-    with pytest.raises(ValueError, match=r"platform must be 'cpu', 'gpu', .* got 'metal'"):
-        jaxops.has_native_kernels("metal")
+    assert not any(map(jaxops.has_native_kernels, ["mps", "METAL", "rocm"]))
+    with pytest.raises(TypeError, match=r"platform must be a name .* got CpuDevice"):
+        jaxops.has_native_kernels(jax.devices("cpu")[0])
 
 
 def test_the_version_is_that_of_the_install():
@@ -191,3 +192,18 @@ def test_unasked_a_gpu_takes_a_kernel_only_for_a_large_cumsum(name, shape, is_de
     monkeypatch.setattr(cuda_library, "load_failure", lambda: None)
     traced = jax.jit(lambda x: getattr(jaxops, name)(x, 1)).trace(jax.ShapeDtypeStruct(shape, "f"))
     assert ("@jaxops_cuda" in traced.lower(lowering_platforms=("cuda",)).as_text()) == is_default
+
+
+WITHOUT_WHAT_JAX_MAY_DROP = """
+import sys, jax
+from jax.interpreters import batching
+sys.modules["jax.experimental.jet"] = None
+vars(batching).pop("primitive_batchers", None)
+import jaxops
+print(jax.vmap(jaxops.cumprod)(jax.numpy.array([[2.0, 3.0]])).tolist())
+"""
+
+
+@pytest.mark.medium
+def test_it_needs_neither_jet_nor_the_old_table_of_batchers():
+    assert run_python(WITHOUT_WHAT_JAX_MAY_DROP) == "[[2.0, 6.0]]\n"

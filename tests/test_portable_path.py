@@ -11,9 +11,11 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from jaxops._core.target import Target, tracing_for
+from jaxops._numerics import floats
 from tests import numpy_ops
 from tests.helpers import assert_close, kernel_calls, random_like, split, value_and_vjp
-from tests.records import BY_NAME, DIFFERENTIABLE, each
+from tests.records import BY_NAME, DIFFERENTIABLE, FEW, each
 from tests.samples import Sample, state_space
 
 COLLECTIVES = r"all-(reduce|gather|to-all)|reduce-scatter|collective-(permute|broadcast)"
@@ -30,6 +32,27 @@ def test_no_branch_loop_or_kernel_and_no_64_bit_type_on_a_tpu(record):
         assert not re.search(r"stablehlo\.(case|if)", text)
         assert ("stablehlo.while" in text) == record.loops
     assert not re.search(r"[<x]f64>|bitcast_convert.*i64>", text)
+
+
+@pytest.mark.slow
+@each(DIFFERENTIABLE, medium=(*FEW, "reduce_prod", "reduce_stdev"))
+def test_no_float64_is_bitcast_on_a_tpu(record, x64):
+    sample = record.samples[0]
+    traced = value_and_vjp(record.op, sample).trace(*split(sample))
+    assert not re.search(
+        "bitcast_convert.*f64>", traced.lower(lowering_platforms=("tpu",)).as_text()
+    )
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_float64_is_taken_apart_exactly(platform, x64):
+    exponents = np.arange(-1022.0, 1024)
+    mantissas = np.resize([1, -1.5, np.nextafter(2, 0)], len(exponents))
+    x = mantissas * 2**exponents
+    with tracing_for(Target(platform, is_differentiated=False)):
+        parts, powers = floats.mantissa_and_exponent(jnp.asarray(x)), floats.power_of_two(exponents)
+    np.testing.assert_array_equal(parts, (mantissas, exponents))
+    np.testing.assert_array_equal(powers, 2 ** np.minimum(exponents, 1022))
 
 
 def _along_whole_axes(record):

@@ -13,6 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from jaxops._core import primitives
+from jaxops._core.target import Target
 from tests import plain_ops
 from tests.helpers import assert_close, kernel_calls, squash
 from tests.records import FEW
@@ -167,6 +169,18 @@ def test_vmap_over_a_sharded_batch_runs_the_kernels(kind):
     assert_close(results, gradients(plain_ops.linear_recurrence)(gates, b))
     assert kernel_calls(compiled.as_text())
     assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_a_product_over_a_sharded_axis(platform, monkeypatch):
+    monkeypatch.setattr(primitives, "Target", lambda _, **flags: Target(platform, **flags))
+    jax.clear_caches()
+    x = np.float32([[2, 3, 1, 2], [2, 0, 5, 1], [0, 3, 0, 1]])
+    sharding = jax.NamedSharding(make_mesh(AxisType.Auto), P(None, "batch"))
+    value, pull = jax.vjp(lambda x: jaxops.reduce_prod(x, 1), jax.device_put(x, sharding))
+    expected = np.array([12, 0, 0]), np.array([[6, 4, 12, 6], [0, 10, 0, 0], [0, 0, 0, 0]])
+    assert_close((value, pull(np.ones(3, "f"))[0]), expected)
+    jax.clear_caches()
 
 
 def test_a_scan_along_an_explicitly_sharded_axis_takes_the_portable_path():

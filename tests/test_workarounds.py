@@ -11,7 +11,7 @@ import pytest
 
 import jaxops
 from jaxops._core import primitives
-from jaxops._core.target import Target, xla_is_before
+from jaxops._core.target import Target, xla_may_be_before
 from tests.helpers import FORMS_OF, assert_close, optimised, random_like
 from tests.records import BY_NAME
 
@@ -39,7 +39,7 @@ PEAKS = {
 @pytest.mark.parametrize(("shape", "peaks"), PEAKS.values(), ids=PEAKS)
 def test_what_is_compared_with_its_peak_is_computed_once(shape, peaks, platform, monkeypatch):
     """XLA may round each copy in its own way, and then no element equals the peak."""
-    if platform != "cpu" and xla_is_before(0, 11, 2):
+    if platform != "cpu" and xla_may_be_before(0, 11, 2):
         pytest.skip("on a CPU, this XLA fuses across the barrier that a GPU is given")
     monkeypatch.setattr(primitives, "Target", lambda _, **flags: Target(platform, **flags))
 
@@ -144,7 +144,7 @@ def test_a_cross_entropy_holds_one_array_of_logits_and_no_second_gradient():
     assert program.memory_analysis().temp_size_in_bytes < 1.5 * 400 * 40_000 * 4
 
 
-@pytest.mark.skipif(xla_is_before(0, 12), reason="this XLA is no slower for the fusion")
+@pytest.mark.skipif(xla_may_be_before(0, 12), reason="this XLA is no slower for the fusion")
 def test_a_long_float64_sum_is_not_fused_with_its_rounding():
     def distances(a):
         return jaxops.reduce_sum((a[:, None] - a[None]) ** 2, -1)

@@ -6,7 +6,7 @@ arrays, or None.
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 import jax
 from jax import Array
@@ -21,6 +21,7 @@ Residuals = Mapping[str, Array]
 Results = tuple[Any, Residuals]  # the output is an array or a list of them
 Gradients = Sequence[Any]  # as the operands, with None for those that have no gradient
 Rule = Literal["forward", "backward", "tangent"]
+RULES: tuple[Rule, ...] = get_args(Rule)
 
 
 class Contract(Generic[Options]):
@@ -57,6 +58,13 @@ class Contract(Generic[Options]):
         An empty spec is for a whole operand. None says that one of the op's own axes is sharded.
         """
         return None
+
+    def compares_with_residuals(self, options: Options) -> bool:
+        """Whether a derivative hangs on the last bit of an operand's distance from a residual.
+
+        The operands of a differentiated call are then computed once, for all its rules.
+        """
+        return False
 
     def is_linear(self, options: Options) -> bool:
         """Whether the backward rules need only the type of the first operand, as with a sum.
@@ -114,6 +122,10 @@ class Portable(Backend[Options]):
     def fusion(self, options: Options) -> Fusion | None:
         """For which operands these rules are taken over a kernel, since XLA fuses them in."""
         return None
+
+    def rereading_rules(self, options: Options) -> Collection[Rule]:
+        """Those whose passes must all see the same operands, which are then computed once."""
+        return ()
 
 
 class Kernel(Backend[Options]):

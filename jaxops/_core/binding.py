@@ -270,6 +270,7 @@ class Binding:
     ) -> Paths:
         """A `rule` that JAX must differentiate along `directions` has only the portable path."""
         is_differentiated = bool(directions) and not self._substitutes(directions)
+        rereads = rule in self.portable.rereading_rules(self.options)
         return Paths(
             self.name + _SUFFIXES[rule],
             outline=with_result_specs(lambda *_, **__: _zeros(types), specs),
@@ -287,6 +288,7 @@ class Binding:
             kernel_required=self.kernel_required,
             transparent=self.portable.transparent,
             fusion=self.portable.fusion(self.options),
+            n_reread=len(self.operand_types) if rereads else 0,
         )
 
 

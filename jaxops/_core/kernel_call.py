@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from jaxops._core.backends import ArrayType
+from jaxops._core.batching import register_batcher
 from jaxops._core.dtypes import is_half
 
 PARTITIONED_PREFIX = "partitioned_"
@@ -146,5 +147,5 @@ _kernel_p.multiple_results = True
 _kernel_p.def_abstract_eval(
     lambda *_, call: [jax.core.ShapedArray(t.shape, t.dtype) for _, t in call.results]
 )
-batching.primitive_batchers[_kernel_p] = _batch
+register_batcher(_kernel_p, _batch)
 mlir.register_lowering(_kernel_p, _lower)

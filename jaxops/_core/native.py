@@ -1,31 +1,31 @@
 """Tells users which compiled kernels they have."""
 
-from typing import Literal
-
 from jaxops._core import cpu_library, cuda_library
 from jaxops._core.op import with_bare_signature
 
-_LIBRARIES = {"cpu": cpu_library, "gpu": cuda_library, "cuda": cuda_library, "tpu": None}
+_LIBRARIES = {"cpu": cpu_library, "gpu": cuda_library, "cuda": cuda_library}
 
 
 @with_bare_signature
-def has_native_kernels(platform: Literal["cpu", "gpu", "cuda", "tpu"] = "cpu") -> bool:
+def has_native_kernels(platform: str = "cpu") -> bool:
     """Whether the kernels for `platform` are loaded.
 
     Without them, ops run their portable path. The first call starts JAX's backends, as
     `jax.devices()` does.
 
     Args:
-        platform: "cpu", "gpu" or "tpu", as from `jax.default_backend()`. "cuda" means "gpu".
+        platform: A name as from `jax.default_backend()`, such as "cpu" or "gpu". "cuda" means
+            "gpu".
 
     Returns:
-        A Python bool. It is always False for "tpu", which has no kernels.
+        A Python bool. It is False for any other platform, such as "tpu", since those have no
+        kernels.
     """
-    if platform not in tuple(_LIBRARIES):
-        raise ValueError(
-            f"has_native_kernels: platform must be 'cpu', 'gpu', 'cuda' or 'tpu', got {platform!r}"
+    if not isinstance(platform, str):
+        raise TypeError(
+            f"has_native_kernels: platform must be a name such as 'cpu' or 'gpu', got {platform!r}"
         )
-    library = _LIBRARIES[platform]
+    library = _LIBRARIES.get(platform)
     return library is not None and library.load_failure() is None
 
 

@@ -13,8 +13,10 @@ from jaxops._core.arguments import Arguments, Operand
 from jaxops._core.backends import Definition, Options
 from jaxops._core.binding import Binding
 from jaxops._core.dtypes import compute_dtype, is_complex, is_inexact
+from jaxops._core.forms import pick, put
 from jaxops._core.pairs import from_pairs, to_pairs
 from jaxops._core.paths import native_refusal
+from jaxops._core.pinning import pinned
 from jaxops._core.sharding import vary_alike, without_deferred_sums
 
 Implementation = Literal["xla", "native"] | None
@@ -111,7 +113,7 @@ class Op(jax.custom_vjp, Generic[Options]):
         self._check_implementation(self.name, request, implementation)
         with jax.disable_jit(False):
             return self._run[self._inlines(request, implementation)](
-                (request.options, implementation), *request.operands
+                (request.options, implementation), *self._pinned(request, is_differentiated=False)
             )
 
     def run_bp(self, request: Request[Options], grad: Any, implementation: Implementation) -> Any:
@@ -125,15 +127,27 @@ class Op(jax.custom_vjp, Generic[Options]):
         self._check_implementation(check.op, request, implementation)
         with jax.disable_jit(False):
             return self._run_bp[self._inlines(request, implementation)](
-                (request.options, implementation), grads, *request.operands
+                (request.options, implementation),
+                grads,
+                *self._pinned(request, is_differentiated=True),
             )
 
     def _inlines(self, request: Request[Options], implementation: Implementation) -> bool:
         """An inner `jit` would hide what made the operands, which can decide the path."""
-        if implementation or not self.definition.portable.fusion(request.options):
-            return False
-        traced = (x for x in jax.tree.leaves(request.operands) if isinstance(x, jax.core.Tracer))
-        return any(x.to_concrete_value() is None for x in traced)
+        portable, options = self.definition.portable, request.options
+        may_fuse = portable.fusion(options) and not implementation
+        is_decisive = bool(may_fuse or portable.rereading_rules(options))
+        return is_decisive and any(map(_is_abstract, jax.tree.leaves(request.operands)))
+
+    def _pinned(self, request: Request[Options], is_differentiated: bool) -> Any:
+        """The operands, for an op whose rules must agree on their last bits."""
+        if not self.definition.contract.compares_with_residuals(request.options):
+            return request.operands
+        # The derivative of any one of them reads them all.
+        leaves, tree = jax.tree.flatten(request.operands)
+        chosen = [_is_abstract(x) and is_inexact(x) for x in leaves]
+        steady = pinned(pick(leaves, chosen), is_differentiated)
+        return jax.tree.unflatten(tree, put(leaves, chosen, steady))
 
     def on_complex(self, run: Callable[..., Any], options: Options, *operands: Any) -> Any:
         """The op on complex data, given `run(options, *operands)` for the data that its rules take.
@@ -242,6 +256,10 @@ def _documentation(own: str, call: Callable[..., Any], returns: str) -> str:
     arguments = inspect.cleandoc(call.__doc__ or "").removeprefix("Args:\n")
     arguments = textwrap.indent(f"{arguments}\n{_IMPLEMENTATION_DOC}", "    ")
     return f"{text}\n\nArgs:\n{arguments}\n\n{_returns_section(returns)}{heading}{example}"
+
+
+def _is_abstract(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and x.to_concrete_value() is None
 
 
 def _has_complex(operands: Any) -> bool:

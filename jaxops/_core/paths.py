@@ -41,6 +41,8 @@ class Paths:
     fusion: Fusion | None
     # Each set of arguments, by position, in which the function is linear.
     linear_in: tuple[frozenset[int], ...] = ()
+    # How many of the first arguments `portable` needs to be the same in each of its passes.
+    n_reread: int = 0
 
     def __repr__(self) -> str:
         return self.name

@@ -6,6 +6,7 @@ platform is known and either that platform's kernel or the portable path takes t
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import jet
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
+from jaxops._core.batching import register_batcher
 from jaxops._core.dtypes import is_inexact
 from jaxops._core.forms import Form, derivative_along, pick, put
 from jaxops._core.paths import (
@@ -27,8 +28,9 @@ from jaxops._core.paths import (
     is_better_fused,
     rounding,
 )
+from jaxops._core.recomputing import computed_once, may_round_anew
 from jaxops._core.target import Target, tracing_for
-from jaxops._core.taylor import taylor_series
+from jaxops._core.taylor import register_taylor_series
 
 # (arguments, results, tangents) -> the results' tangents. None stands for a zero.
 Derivative = Callable[[list[Array], list[Array], list[Array | None]], list[Array | None]]
@@ -53,9 +55,13 @@ def checkable(results: Iterable[Array]) -> list[Array]:
     return [x - np.zeros((), x.dtype) if is_inexact(x) else x for x in results]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, paths: Paths, **_: Any) -> Any:
+def lower_paths(ctx: mlir.LoweringRuleContext, *args: Any, paths: Paths, **_: Any) -> Any:
     """This step is not cached, so it sees what made the arguments. The rest is."""
-    known = {"types": tuple(ctx.avals_out), "is_fused": is_better_fused(paths, ctx, args)}
+    known = {
+        "types": tuple(ctx.avals_out),
+        "is_fused": is_better_fused(paths, ctx, args),
+        "unsteady": tuple(may_round_anew(x, ctx.module_context) for x in args[: paths.n_reread]),
+    }
     chosen = functools.partial(_lowered_p.bind, paths=paths, **known)
     return mlir.lower_fun(chosen, multiple_results=True)(ctx, *args)
 
@@ -66,15 +72,21 @@ def _lower_for_platform(
     platform: str | None,
     paths: Paths,
     is_fused: bool,
+    unsteady: Sequence[bool],
     **_: Any,
 ) -> Any:
     function, is_partitioned = (
         (paths.portable, False) if is_fused else choose_path(paths, ctx, platform)
     )
-    devices = count_devices(ctx.module_context)
     target = Target(
-        platform, is_differentiated=False, is_partitioned=is_partitioned, devices=devices
+        platform,
+        is_differentiated=False,
+        is_partitioned=is_partitioned,
+        devices=count_devices(ctx.module_context),
+        is_exported=ctx.module_context.lowering_parameters.for_export,
     )
+    # A kernel reads its operands from memory.
+    unsteady = unsteady if function is paths.portable else ()
     # The caller's `enable_x64` may have ended, and float32 is accumulated in float64 without it.
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     accumulates = target.is_cpu_or_gpu and any(map(is_inexact, avals))
@@ -82,7 +94,9 @@ def _lower_for_platform(
 
     def traced(*arrays: Array) -> Sequence[Array]:
         with tracing_for(target), jax.enable_x64(needs_x64):
-            return rounding(function, ctx.avals_out)(*arrays)
+            pairs = itertools.zip_longest(arrays, unsteady)
+            steady = (computed_once(x) if is_unsteady else x for x, is_unsteady in pairs)
+            return rounding(function, ctx.avals_out)(*steady)
 
     return mlir.lower_fun(traced, multiple_results=True)(ctx, *args)
 
@@ -110,8 +124,8 @@ def _define(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_evaluate, primitive))
     primitive.def_abstract_eval(_result_types)
-    jet.jet_rules[primitive] = functools.partial(taylor_series, primitive)
-    mlir.register_lowering(primitive, _lower, cacheable=False)
+    register_taylor_series(primitive)
+    mlir.register_lowering(primitive, lower_paths, cacheable=False)
     return primitive
 
 
@@ -229,9 +243,9 @@ for _platform in (None, *_PLATFORMS):  # None is any other
 _apply_p = _define("jaxops_apply")
 ad.primitive_jvps[_apply_p] = _apply_jvp
 ad.primitive_transposes[_apply_p] = _apply_transpose
-batching.primitive_batchers[_apply_p] = _apply_batch
+register_batcher(_apply_p, _apply_batch)
 
 _linear_p = _define("jaxops_linear")
 ad.primitive_jvps[_linear_p] = _linear_jvp
 ad.primitive_transposes[_linear_p] = _linear_transpose
-batching.primitive_batchers[_linear_p] = _linear_batch
+register_batcher(_linear_p, _linear_batch)

@@ -22,7 +22,7 @@ _FUSIBLE = frozenset(
     """.split()  # noqa: SIM905
 )
 _EXPANSION = 4
-_MOST_STEPS = 100  # of a walk back from one operand
+MOST_STEPS = 100  # of a walk back from one operand
 
 
 class Fusion(enum.Enum):
@@ -43,25 +43,29 @@ def _size(value: Any) -> int:
     return math.prod(value.type.shape)
 
 
-def _name(op: Any) -> str:
+def name_of(op: Any) -> str:
     """Without its dialect. The owner of an argument is a block, which has none."""
     return "" if isinstance(op, ir.Block) else op.operation.name.partition(".")[2]
 
 
+def callee_of(call: Any, module: Any) -> Any:
+    return module.symbol_table[call.attributes["callee"].value]
+
+
 def _is_computed(value: Any, module: Any) -> bool:
-    while _name(value.owner) in ("reshape", "sharding_constraint"):  # which move nothing
+    while name_of(value.owner) in ("reshape", "sharding_constraint"):  # which move nothing
         value = value.owner.operands[0]
-    if _name(value.owner) == "transpose":  # a matmul can write its result either way round
-        return _name(value.owner.operands[0].owner) != "dot_general"
-    return _name(value.owner) != "constant" and _is_fusible(value.owner, module)
+    if name_of(value.owner) == "transpose":  # a matmul can write its result either way round
+        return name_of(value.owner.operands[0].owner) != "dot_general"
+    return name_of(value.owner) != "constant" and _is_fusible(value.owner, module)
 
 
 def _is_expanded(operand: Any, module: Any) -> bool:
     room, pending, seen = _size(operand) // _EXPANSION, [operand], {operand}
-    while pending and room > 0 and len(seen) < _MOST_STEPS:
+    while pending and room > 0 and len(seen) < MOST_STEPS:
         value = pending.pop()
         is_small = _size(value) * _EXPANSION < room  # so its own sources do not matter
-        if is_small or _name(value.owner) == "constant" or not _is_fusible(value.owner, module):
+        if is_small or name_of(value.owner) == "constant" or not _is_fusible(value.owner, module):
             room -= _size(value)
         else:
             new = [each for each in value.owner.operands if each not in seen]
@@ -71,7 +75,7 @@ def _is_expanded(operand: Any, module: Any) -> bool:
 
 
 def _is_fusible(op: Any, module: Any) -> bool:
-    if _name(op) == "call":  # as to `jnp.where`
-        callee = module.symbol_table[op.attributes["callee"].value]
-        return all(_is_fusible(each, module) for each in callee.regions[0].blocks[0].operations)
-    return _name(op) in _FUSIBLE
+    if name_of(op) == "call":  # as to `jnp.where`
+        body = callee_of(op, module).regions[0].blocks[0]
+        return all(_is_fusible(each, module) for each in body.operations)
+    return name_of(op) in _FUSIBLE

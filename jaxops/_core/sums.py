@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import is_complex, is_float, largest_exponent
-from jaxops._core.target import current_target, xla_is_before
+from jaxops._core.target import current_target, xla_may_be_before, xla_may_be_from
 
 Tree = TypeVar("Tree")
 
@@ -24,7 +24,7 @@ def opaque_product(x: Array, scale: float) -> Array:
     XLA merges scalar factors, even past a barrier, and even if that overflows or underflows.
     jaxlib 0.12 has stopped doing so on a CPU. Other platforms have not been tried.
     """
-    if current_target().platform == "cpu" and not xla_is_before(0, 12):
+    if current_target().platform == "cpu" and not xla_may_be_before(0, 12):
         return x * scale
     return x * jnp.where(jnp.isfinite(x), np.array(scale, x.dtype), 1)
 
@@ -44,7 +44,7 @@ def unfused_sum(total: Array, terms: int) -> Array:
     Fused with its rounding to float32, a sum of broadcast terms takes five times as long there.
     """
     target = current_target()
-    if target.platform != "cpu" or xla_is_before(0, 12) or target.is_differentiated:
+    if target.platform != "cpu" or not xla_may_be_from(0, 12) or target.is_differentiated:
         return total
     is_long = not jax.export.is_symbolic_dim(terms) and terms >= 16
     return lax.optimization_barrier(total) if is_long and total.dtype == np.float64 else total

@@ -26,6 +26,7 @@ class Target:
     is_partitioned: bool = False
     devices: int = 1  # over which XLA may split the rule's arrays
     examples: int = 1  # of all the `vmap`s around the rule
+    is_exported: bool = False  # so that any version of XLA may compile it
 
     @property
     def is_before_lowering(self) -> bool:
@@ -45,9 +46,14 @@ class Target:
 _target = contextvars.ContextVar("target", default=Target(None, is_differentiated=True))  # noqa: B039
 
 
-def xla_is_before(*version: int) -> bool:
-    """Whether jaxlib, which holds the compiler, is older than the `version` that mends a fault."""
-    return jaxlib.version.__version_info__ < version
+def xla_may_be_before(*version: int) -> bool:
+    """Whether the compiler may be that of a jaxlib older than the `version` that mends a fault."""
+    return current_target().is_exported or jaxlib.version.__version_info__ < version
+
+
+def xla_may_be_from(*version: int) -> bool:
+    """Whether it may be that of the `version` that brings a fault, or of a later one."""
+    return current_target().is_exported or jaxlib.version.__version_info__ >= version
 
 
 def current_target() -> Target:

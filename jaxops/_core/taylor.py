@@ -1,5 +1,7 @@
 """The rule for `jax.experimental.jet`, which any primitive with a JVP can use."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,14 @@ from jax.extend.core import Primitive
 from jaxops._core.dtypes import is_inexact
 
 
-def taylor_series(
+def register_taylor_series(primitive: Primitive) -> None:
+    with contextlib.suppress(ImportError):  # it is experimental, so a later JAX may lack it
+        from jax.experimental import jet
+
+        jet.jet_rules[primitive] = functools.partial(_taylor_series, primitive)
+
+
+def _taylor_series(
     primitive: Primitive, args: Sequence[Array], series: Sequence[Sequence[Array]], **params: Any
 ) -> tuple[list[Array], list[list[Array]]]:
     """The results, and their Taylor coefficients along the curve that has those of `series`."""

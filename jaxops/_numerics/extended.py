@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.dtypes import is_complex, largest_exponent
+from jaxops._core.dtypes import is_complex
 from jaxops._core.sums import to_accumulator
 from jaxops._core.target import current_target, differentiating
-from jaxops._numerics.floats import bits_dtype, exponent_of, power_of_two
+from jaxops._numerics.floats import exponent_of, mantissa_and_exponent, power_of_two
 
 # Far below any other exponent, yet 2**32 of them add up within float32.
 _ZERO_EXPONENT = -1e27
@@ -62,12 +62,9 @@ class Extended(NamedTuple):
     def of(x: Array, erasable: bool = False) -> "Extended":
         """`x`, whose NaNs outlast a later zero factor unless they are `erasable`."""
         info = jnp.finfo(x.dtype)
-        digits, bias = int(info.nmant), largest_exponent(x.dtype) + 1
-        is_subnormal = jnp.abs(x) < info.tiny
-        bits = jnp.where(is_subnormal, x * 2.0**digits, x).view(bits_dtype(x.dtype))
-        field = bits & ((2 * bias + 1) << digits)
-        mantissa = jnp.where(jnp.isfinite(x), (bits ^ field | bias << digits).view(x.dtype), x)
-        exponent = ((field >> digits) - bias).astype(x.dtype)
+        digits, is_subnormal = int(info.nmant), jnp.abs(x) < info.tiny
+        mantissa, exponent = mantissa_and_exponent(jnp.where(is_subnormal, x * 2.0**digits, x))
+        mantissa = jnp.where(jnp.isfinite(x), mantissa, x)
         exponent = jnp.where(is_subnormal, exponent - digits, exponent)
         exponent = jnp.where(x == 0, _ZERO_EXPONENT, exponent)
         parts = mantissa, exponent if erasable else jnp.where(jnp.isnan(x), x, exponent)

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._core.dtypes import compute_dtype, is_float, largest_exponent
-from jaxops._core.target import current_target, xla_is_before
+from jaxops._core.dtypes import compute_dtype, largest_exponent
+from jaxops._core.target import current_target
 
 Tree = TypeVar("Tree")
 
@@ -21,46 +21,61 @@ def unshared(arrays: Tree) -> Tree:
     return lax.optimization_barrier(arrays) if current_target().is_gpu else arrays
 
 
-def computed_once(x: Array) -> Array:
-    """`x`, the same in every pass that reads it, so that its peak is equal to one of its elements.
-
-    XLA repeats a cheap producer in each pass, and may round `a * b + c` differently in each.
-    """
-    if not is_float(x):
-        return x
-    if current_target().platform == "cpu" and xla_is_before(0, 11, 2):
-        # It fuses across a barrier, but never repeats a division.
-        return x / lax.stop_gradient(jnp.where(jnp.isnan(x), x, 1))
-    return lax.optimization_barrier(x)
-
-
 def rounded_as(x: Array, dtype: DTypeLike) -> Array:
     """`x` in its own type, with only the digits of `dtype`. XLA may elide a round trip."""
     return lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
 
 
-def bits_dtype(dtype: DTypeLike) -> np.dtype:
+def _bits_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(f"int{jnp.finfo(dtype).bits}")
+
+
+def _has_bits(dtype: DTypeLike) -> bool:
+    """A TPU emulates float64, and its compiler has refused to bitcast that (jax#21108)."""
+    return dtype != np.float64 or current_target().is_cpu_or_gpu
+
+
+def _halving_steps(dtype: DTypeLike) -> list[int]:
+    """Powers of two, largest first, some of which add up to any exponent."""
+    return [1 << bit for bit in reversed(range(largest_exponent(dtype).bit_length()))]
+
+
+def mantissa_and_exponent(x: Array) -> tuple[Array, Array]:
+    """For a normal number: the mantissa, from 1 to 2 in size, and the exponent as a float."""
+    if _has_bits(x.dtype):
+        digits, bias = int(jnp.finfo(x.dtype).nmant), largest_exponent(x.dtype) + 1
+        bits = lax.bitcast_convert_type(x, _bits_dtype(x.dtype))
+        field = bits & ((2 * bias + 1) << digits)
+        mantissa = lax.bitcast_convert_type(bits ^ field | bias << digits, x.dtype)
+        return mantissa, ((field >> digits) - bias).astype(x.dtype)
+    exponent = jnp.zeros_like(x)
+    for step in _halving_steps(x.dtype):
+        is_large, is_small = jnp.abs(x) >= 2.0**step, jnp.abs(x) < 2.0 ** (1 - step)
+        x *= jnp.where(is_large, 2.0**-step, jnp.where(is_small, 2.0**step, 1))
+        exponent += jnp.where(is_large, step, jnp.where(is_small, -step, 0)).astype(x.dtype)
+    return x, exponent
 
 
 def exponent_of(x: Array) -> Array:
     """`floor(log2(abs(x)))` in the dtype of `x`; 0 for zero, inf and NaN. It has no derivative."""
     limit = largest_exponent(x.dtype)
-    bits = lax.bitcast_convert_type(lax.stop_gradient(x), bits_dtype(x.dtype))
-    all_ones = 2 * limit + 3
-    field = (bits >> int(jnp.finfo(x.dtype).nmant)) & all_ones
-    exponent = jnp.clip(field - (limit + 1), -limit, limit)
-    return jnp.where((x == 0) | (field == all_ones), 0, exponent).astype(x.dtype)
+    exponent = jnp.clip(mantissa_and_exponent(lax.stop_gradient(x))[1], -limit, limit)
+    return jnp.where((x == 0) | ~jnp.isfinite(x), 0, exponent)
 
 
 def power_of_two(exponent: Array) -> Array:
     """`2**exponent` for whole exponents, held within the normal numbers."""
     dtype, limit = exponent.dtype, largest_exponent(exponent.dtype)
-    digits = int(jnp.finfo(dtype).nmant)
-    # This sum has the exponent's field in its last bits, and is far quicker than a conversion.
-    biased = jnp.clip(exponent, -limit, limit) + (2.0**digits + limit + 1)
-    field = lax.bitcast_convert_type(biased, bits_dtype(dtype))
-    return lax.bitcast_convert_type(field << digits, dtype)
+    exponent = jnp.clip(exponent, -limit, limit)
+    if _has_bits(dtype):
+        digits = int(jnp.finfo(dtype).nmant)
+        # This sum has the exponent's field in its last bits, and is far quicker than a conversion.
+        field = lax.bitcast_convert_type(exponent + (2.0**digits + limit + 1), _bits_dtype(dtype))
+        return lax.bitcast_convert_type(field << digits, dtype)
+    power, size = jnp.ones_like(exponent), jnp.abs(exponent).astype(np.int32)
+    for step in _halving_steps(dtype):
+        power *= jnp.where(size & step == 0, 1, jnp.where(exponent < 0, 2.0**-step, 2.0**step))
+    return power
 
 
 def scale_of(x: Array, dtype: DTypeLike) -> Array:

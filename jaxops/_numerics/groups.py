@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.dtypes import is_float
 from jaxops._core.sums import to_accumulator, unfused_sum
-from jaxops._core.target import current_target, xla_is_before
+from jaxops._core.target import current_target, xla_may_be_before
 from jaxops._numerics.number_scans import Numbers, evaluate_steps, products, running_products, times
 from jaxops._numerics.prefixes import step_along
 from jaxops._numerics.products import SplitProduct
@@ -42,8 +42,8 @@ class Groups(Protocol):
 
     def sum(self, x: Array) -> Array: ...
 
-    def sum_or_count(self, x: Array, chosen: Array) -> tuple[Array, Array]:
-        """The sum of the elements that are not `chosen`, and the count of those that are."""
+    def split_exponentials(self, gaps: Array) -> tuple[Array, Array]:
+        """The sum of `exp(gaps)`, in two parts. The second has the ones, and no term below 1/2."""
 
     def spread_sum(self, x: Array) -> Array:
         """`spread(sum(x))`."""
@@ -104,11 +104,14 @@ class Slices:
         total = jnp.sum(self.keep(x), self.axes, keepdims=self.keepdims)
         return unfused_sum(total, self.view.length)
 
-    def sum_or_count(self, x: Array, chosen: Array) -> tuple[Array, Array]:
+    def split_exponentials(self, gaps: Array) -> tuple[Array, Array]:
+        # The parts are continuous, so their sum holds even if two passes round the gaps apart.
+        terms = jnp.exp(gaps)
+        low, high = jnp.minimum(terms, 1 - terms), jnp.maximum(2 * terms - 1, 0)
         if not current_target().is_gpu:
-            return self.sum(jnp.where(chosen, 0, x)), self.count(chosen, x.dtype)
+            return self.sum(low), self.sum(high)
         # XLA may give two sums a pass each, or write out their operands. One complex sum is fused.
-        both = self.sum(jnp.where(chosen, 1j, lax.complex(x, jnp.zeros_like(x))))
+        both = self.sum(lax.complex(low, high))
         return both.real, both.imag
 
     def spread_sum(self, x: Array) -> Array:
@@ -124,7 +127,7 @@ class Slices:
 
     def with_nans(self, extreme: Array, x: Array) -> Array:
         # This XLA skips NaN in the extremes of 4096 elements or more.
-        skips_nans = current_target().platform == "cpu" and xla_is_before(0, 12, 1)
+        skips_nans = current_target().platform == "cpu" and xla_may_be_before(0, 12, 1)
         if jnp.issubdtype(x.dtype, jnp.integer) or not skips_nans:
             return extreme
         # A sum of magnitudes is NaN only if one of them is, and is quicker than `any`.
@@ -198,8 +201,8 @@ class Segments:
             return [self.sum(x) for x in arrays]
         return jnp.unstack(self.sum(jnp.stack(arrays, -1)), axis=-1)
 
-    def sum_or_count(self, x: Array, chosen: Array) -> tuple[Array, Array]:
-        return self.sum(jnp.where(chosen, 0, x)), self.count(chosen, x.dtype)
+    def split_exponentials(self, gaps: Array) -> tuple[Array, Array]:
+        return self.sum(jnp.where(gaps == 0, 0, jnp.exp(gaps))), self.count(gaps == 0, gaps.dtype)
 
     def spread_sum(self, x: Array) -> Array:
         # Rounding the table first would take a launch of its own.

@@ -1,5 +1,8 @@
 """A product over axes from which any one factor can be divided out again, even a zero."""
 
+import functools
+from collections.abc import Iterable, Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -21,10 +24,7 @@ class SplitProduct:
         sign = jnp.where(x < 0, -1, 1).astype(x.dtype)
         self.factors = jnp.where((jnp.abs(x) > 0) & jnp.isfinite(x), x, sign)
         self.ordinary = Extended(*(jnp.expand_dims(y, axes) for y in _product(self.factors, axes)))
-        kinds = sum(
-            jnp.where(*pair, np.uint8(0)) for pair in zip(self.is_special, _KINDS, strict=True)
-        )
-        self.kinds = jnp.expand_dims(lax.reduce(kinds, np.uint8(0), _merge_kinds, axes), axes)
+        self.kinds = jnp.expand_dims(_kinds(self.is_special, axes), axes)
 
     def whole(self) -> Extended:
         return _with_specials(self.ordinary, *((self.kinds & kind) != 0 for kind in _KINDS))
@@ -39,6 +39,22 @@ class SplitProduct:
         return _with_specials(others, *remains)
 
 
+def _may_be_split() -> bool:
+    """Devices cannot all-reduce with a function of ours, as XLA would for one of one result."""
+    return current_target().devices > 1
+
+
+def _kinds(is_special: Sequence[Array], axes: tuple[int, ...]) -> Array:
+    def bits(flags: Iterable[Array]) -> Array:
+        pairs = zip(flags, _KINDS, strict=True)
+        return functools.reduce(jnp.add, (jnp.where(*pair, np.uint8(0)) for pair in pairs))
+
+    if not _may_be_split():
+        return lax.reduce(bits(is_special), np.uint8(0), _merge_kinds, axes)
+    counts = [flags.sum(axes, np.float32) for flags in is_special]
+    return bits(n > 0 for n in counts) | bits(n > 1 for n in counts) << _SEVERAL
+
+
 def _merge_kinds(a: Array, b: Array) -> Array:
     return a | b | (a & b & (_ZERO | _INFINITY | _NAN)) << _SEVERAL
 
@@ -51,7 +67,7 @@ def _with_specials(product: Extended, zero: Array, infinity: Array, nan: Array) 
 
 
 def _product(x: Array, axes: tuple[int, ...]) -> Extended:
-    if not current_target().is_gpu:
+    if not current_target().is_gpu or _may_be_split():
         factors = Extended.of(x)
         one = Extended(*(np.array(part, factors.mantissa.dtype) for part in Extended.one()))
         return lax.reduce(factors, one, Extended.times, axes)

@@ -49,8 +49,10 @@ class Reducer:
     takes_complex: ClassVar[bool] = False
     # Whether the value is one of the elements, so that an empty segment needs `default_fill`.
     is_extreme: ClassVar[bool] = False
-    # Whether it takes differences between elements, which the rounding of a half type can swamp.
+    # Whether it takes differences between elements, which their rounding can swamp.
     compares: ClassVar[bool] = False
+    # Whether it takes each element apart, and reads the parts in different passes.
+    splits: ClassVar[bool] = False
     # Over axes, the operands that XLA fuses in. With several passes, it writes them out anyway.
     fusion: ClassVar[Fusion | None] = None
     # A value that changes nothing when it joins a group, if there is one.
@@ -133,7 +135,7 @@ class SqrtN(Mean):
 
 class Product(Reducer):
     name = "prod"
-    keeps_integers = True
+    keeps_integers = splits = True
     neutral = 1
 
     def forward(self, groups: Groups, x: Array) -> dict[str, Array]:
@@ -260,9 +262,8 @@ class LogSumExp(Reducer):
         peak = groups.max(x)
         shift = groups.spread(jnp.maximum(peak, jnp.finfo(x.dtype).min))  # -inf ties with nothing
         # Without the 1 of the peak in the sum, log1p keeps what is far below it.
-        rest, ties = groups.sum_or_count(jnp.exp(x - shift), x == shift)
-        # XLA may round `x` anew, so that none equals the peak. Its 1 is then in the sum.
-        rest = jnp.maximum(rest + (ties - 1), 0)
+        rest, near_peak = groups.split_exponentials(jnp.where(x >= shift, 0, x - shift))
+        rest = jnp.maximum(rest + (near_peak - 1), 0)
         return {"value": peak + jnp.log1p(rest), "peak": peak, "rest": rest}
 
     def weights(self, groups: Groups, x: Array, peak: Array) -> Array:

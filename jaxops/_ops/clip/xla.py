@@ -1,12 +1,12 @@
 """The portable path of clipping, and of the norm of a pytree."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.backends import Gradients, Portable, Residuals, Results
+from jaxops._core.backends import Gradients, Portable, Residuals, Results, Rule
 from jaxops._core.dtypes import compute_dtype, promoted_dtype, upcast
 from jaxops._core.producers import Fusion
 from jaxops._core.sums import guarded_sum, has_accumulator, to_accumulator
@@ -164,6 +164,9 @@ def _slice_factors(
 
 
 class PortableClip(Portable[ClipOptions]):
+    def rereading_rules(self, options: ClipOptions) -> Collection[Rule]:
+        return ["forward"]  # the bound holds only for the very numbers that were measured
+
     def forward(self, options: ClipOptions, x: Array, bound: Array) -> Results:
         (clipped,) = _slice_factors(options, x, bound).outputs()
         return round_toward_zero(clipped, x.dtype), {}
@@ -205,6 +208,9 @@ class PortableGlobalNorm(Portable[None]):
 
 
 class PortableGlobalClip(Portable[None]):
+    def rereading_rules(self, options: None) -> Collection[Rule]:
+        return ["forward"]
+
     def forward(self, options: None, leaves: list[Array], bound: Array) -> Results:
         return clipped_leaves(leaves, bound), {}
 

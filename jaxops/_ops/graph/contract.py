@@ -86,6 +86,9 @@ class GraphContract(Contract[GraphOptions]):
     ) -> ArrayType:
         return ArrayType((options.num_segments, *data.shape[1:]), options.dtypes.promoted)
 
+    def compares_with_residuals(self, options: GraphOptions) -> bool:
+        return options.reducer.compares
+
     def linear_operands(self, options: GraphOptions) -> Sequence[Collection[int]]:
         return [{0}, {3}] if options.reducer.is_linear else [{4}]
 

@@ -22,7 +22,7 @@ from jaxops._core.dtypes import (
 )
 from jaxops._core.kernel_call import call_kernel, can_count, kernel_dtype
 from jaxops._core.pairs import from_pairs, to_pairs
-from jaxops._core.target import xla_is_before
+from jaxops._core.target import xla_may_be_before
 from jaxops._ops.graph.contract import GraphOptions, as_messages
 from jaxops._ops.graph.tables import (
     GatherDotGradients,
@@ -78,7 +78,7 @@ def _dots(
 def _table_gradient(gradient: Callable[[Array, Array], Array], table: Array, ids: Array) -> Array:
     """`gradient(table, ids)`."""
     # To scatter into a table of a half type, this XLA makes a float32 copy of it.
-    if not reads_few_rows(table, ids) or (is_half(table) and xla_is_before(0, 12)):
+    if not reads_few_rows(table, ids) or (is_half(table) and xla_may_be_before(0, 12)):
         return gradient(table, ids)
     operands, types = {"segment_ids": ids.ravel()}, {"value": ArrayType((ids.size,), np.int32)}
     firsts = call_kernel("first_rows", operands, types, num_segments=len(table))["value"]

@@ -1,7 +1,7 @@
 """The portable path of the graph ops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.backends import Gradients, Portable, Residuals, Results
+from jaxops._core.backends import Gradients, Portable, Residuals, Results, Rule
 from jaxops._core.dtypes import Dtypes, compute_dtype, upcast
 from jaxops._core.sums import guarded_dot, product_rule
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import computed_once, unshared
+from jaxops._numerics.floats import unshared
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import Sum
 from jaxops._numerics.scan_axis import run_starts
@@ -99,15 +99,9 @@ class _Graph:
         self.sources = Segments(jnp.where(kept, sources, -1), data.shape[0], data.ndim)
         self.dtype = _dtype_of_sums(options)
         self.targets = Segments(jnp.where(kept, targets, -1), num_segments, data.ndim, self.dtype)
-        if not options.reducer.is_extreme:
-            rows = self.sources.spread(data)
-        elif current_target().platform == "cpu":  # it writes out the rows in any case
-            rows = computed_once(self.sources.spread(data))
-        else:
-            rows = self.sources.spread(computed_once(data))
+        rows = self.sources.spread(data)
         self.rows, self.weights = options.reducer.upcast(rows).astype(dtype), None
         if weights is not None:
-            weights = computed_once(weights) if options.reducer.is_extreme else weights
             weights = _by_edge(options.reducer.upcast(weights).astype(dtype), edge_rank)
             self.weights = to_rank(weights, data.ndim)
             if current_target().is_differentiated:  # otherwise the scatters drop those edges
@@ -118,6 +112,9 @@ class _Graph:
 
 
 class PortableGraph(Portable[GraphOptions]):
+    def rereading_rules(self, options: GraphOptions) -> Collection[Rule]:
+        return ["forward"] if options.reducer.compares else []
+
     def forward(
         self,
         options: GraphOptions,

@@ -1,12 +1,12 @@
 """The portable path of the recurrence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.backends import Gradients, Portable, Residuals, Results
+from jaxops._core.backends import RULES, Gradients, Portable, Residuals, Results, Rule
 from jaxops._core.dtypes import is_float
 from jaxops._numerics import number_scans
 from jaxops._numerics.number_scans import Numbers, adjoint, evaluate_steps, times
@@ -46,6 +46,9 @@ class _Recurrence(Operands):
 
 
 class PortableRecurrence(Portable[RecurrenceOptions]):
+    def rereading_rules(self, options: RecurrenceOptions) -> Collection[Rule]:
+        return RULES  # which read mantissas and exponents apart
+
     def forward(self, options: RecurrenceOptions, *operands: Any) -> Results:
         recurrence = _Recurrence(options, *operands)
         (states,) = recurrence.evaluate(lambda *numbers: [recurrence.states(*numbers)])

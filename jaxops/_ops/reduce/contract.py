@@ -41,5 +41,8 @@ class ReductionContract(Contract[ReductionOptions]):
         spec = spec_of(x)
         return [spec, broadcast_spec(spec, mask)] if are_whole(spec, options.axes) else None
 
+    def compares_with_residuals(self, options: ReductionOptions) -> bool:
+        return options.reducer.compares
+
     def is_linear(self, options: ReductionOptions) -> bool:
         return options.reducer.is_linear

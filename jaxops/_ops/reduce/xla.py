@@ -1,11 +1,11 @@
 """The portable path of the reductions. The arithmetic is in `_numerics/reducers.py`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jax import Array
 
-from jaxops._core.backends import Gradients, Portable, Residuals, Results
+from jaxops._core.backends import RULES, Gradients, Portable, Residuals, Results, Rule
 from jaxops._core.dtypes import upcast
 from jaxops._core.producers import Fusion
 from jaxops._ops.reduce.contract import ReductionOptions
@@ -14,6 +14,9 @@ from jaxops._ops.reduce.contract import ReductionOptions
 class PortableReduction(Portable[ReductionOptions]):
     def fusion(self, options: ReductionOptions) -> Fusion | None:
         return options.reducer.fusion
+
+    def rereading_rules(self, options: ReductionOptions) -> Collection[Rule]:
+        return RULES if options.reducer.splits else ()
 
     def forward(self, options: ReductionOptions, x: Array, mask: Array | None) -> Results:
         results = options.reducer.forward(options.slices(x, mask), options.reducer.upcast(x))

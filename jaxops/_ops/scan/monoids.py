@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.backends import RULES, Rule
 from jaxops._core.sums import best_try, tries
 from jaxops._core.target import current_target
 from jaxops._numerics.floats import gap_below
@@ -30,6 +31,7 @@ class Monoid:
     identity: ClassVar[float]
     keeps_integers: ClassVar[bool] = True
     is_linear: ClassVar[bool] = False
+    rereading_rules: ClassVar[tuple[Rule, ...]] = ()  # see `Portable`
     # (scan axis, x, x's tangent) -> the result's tangent, where `backward` is not linear in form.
     tangent: ClassVar[Callable[..., Elements] | None] = None
 
@@ -67,6 +69,7 @@ class Sum(Monoid):
 class Product(Monoid):
     name = "cumprod"
     identity = 1
+    rereading_rules = RULES  # which read mantissas and exponents apart
 
     def forward(self, scan_axis: ScanAxis, x: Elements) -> Elements:
         if jnp.issubdtype(some(x).dtype, jnp.integer):
@@ -93,6 +96,7 @@ class LogSumExp(Monoid):
     name = "cumlogsumexp"
     identity = -float("inf")
     keeps_integers = False
+    rereading_rules = "backward", "tangent"
 
     def forward(self, scan_axis: ScanAxis, x: Elements) -> Elements:
         return each(lambda pair: pair[0] + jnp.log1p(pair[1]), _peaks_and_rest(scan_axis, x))

@@ -1,11 +1,11 @@
 """The portable path of the scans. The arithmetic is in `monoids.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from jax import Array
 
-from jaxops._core.backends import Gradients, Portable, Residuals, Results
+from jaxops._core.backends import Gradients, Portable, Residuals, Results, Rule
 from jaxops._core.dtypes import compute_dtype, upcast, upcast_as_stored
 from jaxops._numerics.scan_axis import ScanAxis, Steps, each, run_boundaries
 from jaxops._numerics.views import View
@@ -31,6 +31,9 @@ class _Scan:
 
 
 class PortableScan(Portable[ScanOptions]):
+    def rereading_rules(self, options: ScanOptions) -> Collection[Rule]:
+        return options.monoid.rereading_rules
+
     def forward(self, options: ScanOptions, x: Array, ids: Array | None) -> Results:
         scan = _Scan(options, x, ids)
         is_one = scan.view.length == 1

@@ -39,6 +39,9 @@ class SegmentContract(Contract[SegmentOptions]):
     ) -> list[Spec] | None:
         return [spec_of(data), (), ()] if are_whole(spec_of(data), range(ids.ndim)) else None
 
+    def compares_with_residuals(self, options: SegmentOptions) -> bool:
+        return options.reducer.compares
+
     def is_linear(self, options: SegmentOptions) -> bool:
         return options.reducer.is_linear
 

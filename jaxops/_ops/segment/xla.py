@@ -1,18 +1,18 @@
 """The portable path of the segment ops. The arithmetic is in `_numerics/reducers.py`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.backends import Gradients, Portable, Residuals, Results
+from jaxops._core.backends import RULES, Gradients, Portable, Residuals, Results, Rule
 from jaxops._core.dtypes import upcast, upcast_as_stored
 from jaxops._core.sums import guarded_sum
 from jaxops._core.target import current_target
-from jaxops._numerics.floats import computed_once, gap_below
+from jaxops._numerics.floats import gap_below
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import LogSumExp
 from jaxops._ops.segment.contract import SegmentOptions, SoftmaxOptions
@@ -30,7 +30,6 @@ def _grouped(num_segments: int, ids: Array, *arrays: Array) -> tuple[Any, ...]:
 
 
 def _rows(options: SegmentOptions, data: Array, ids: Array) -> tuple[Any, ...]:
-    data = computed_once(data) if options.reducer.is_extreme else data
     segments, rows = _grouped(options.num_segments, ids, data)
     if options.reducer.is_linear:
         segments = dataclasses.replace(segments, dtype=data.dtype)
@@ -38,6 +37,11 @@ def _rows(options: SegmentOptions, data: Array, ids: Array) -> tuple[Any, ...]:
 
 
 class PortableSegmentReduction(Portable[SegmentOptions]):
+    def rereading_rules(self, options: SegmentOptions) -> Collection[Rule]:
+        if options.reducer.splits:
+            return RULES
+        return ["forward"] if options.reducer.compares else []
+
     def forward(
         self, options: SegmentOptions, data: Array, ids: Array, fill: Array | None
     ) -> Results:
@@ -67,6 +71,9 @@ class PortableSegmentReduction(Portable[SegmentOptions]):
 
 
 class PortableArgExtreme(Portable[SegmentOptions]):
+    def rereading_rules(self, options: SegmentOptions) -> Collection[Rule]:
+        return RULES
+
     def forward(self, options: SegmentOptions, data: Array, ids: Array, fill: None) -> Results:
         segments, rows = _rows(options, data, ids)
         extreme = options.reducer.forward(segments, rows)["value"]
@@ -77,6 +84,9 @@ class PortableArgExtreme(Portable[SegmentOptions]):
 
 
 class PortableSoftmax(Portable[SoftmaxOptions]):
+    def rereading_rules(self, options: SoftmaxOptions) -> Collection[Rule]:
+        return RULES
+
     def forward(self, options: SoftmaxOptions, data: Array, ids: Array) -> Results:
         segments, rows = _grouped(options.num_segments, ids, data)
         if options.log:
