@@ -206,5 +206,5 @@ def linear_cross_entropy(
         losses = lse - ((target + label_smoothing / max(classes, 1)) * z).sum(-1) + z_loss * lse**2
     weights = np.where(is_real, weights, 0)
     losses = weights * np.where(is_real, losses, 0)
-    total = weights.sum() if reduction == "mean" else 1
+    total = abs(weights).sum() if reduction == "mean" else 1
     return losses if reduction == "none" else np.asarray(losses.sum() / total if total else 0.0)

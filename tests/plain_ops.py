@@ -178,4 +178,5 @@ def linear_cross_entropy(
     weights = jnp.where(labels >= 0, weights, 0)
     if reduction == "none":
         return weights * losses
-    return (weights * losses).sum() / (weights.sum() if reduction == "mean" else 1)
+    total = jnp.where(weights < 0, -weights, weights).sum() if reduction == "mean" else 1
+    return (weights * losses).sum() / total

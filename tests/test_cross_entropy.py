@@ -120,6 +120,107 @@ def test_a_mean_with_no_weight_is_zero():
     assert not any(x.any() for x in jax.tree.leaves(value_and_gradients(ours, floats, labels)))
 
 
+def test_the_mean_divides_by_the_magnitude_of_signed_weights():
+    """A policy gradient's advantages add up to zero."""
+    x, w, labels = np.eye(5, dtype="f"), normal(5, 3), np.array([0, 1, 2, 0, 1])
+    weights = np.float32([1, 2, -1, -2, 0])
+    each = np.logaddexp.reduce(np.float64(w), 1) - w[np.arange(5), labels]
+    mean = weights @ each / 6
+    floats = {"x": x, "w": w, "weights": weights}
+    value, gradients = value_and_gradients(ours, floats, labels)
+    assert_close(value, mean)
+    assert_close(gradients["weights"], -3 * (each - np.array([1, 1, -1, -1, 1]) * mean) / 6)
+    assert_close(gradients, exact(floats, labels)[1])
+    tangent = jax.jvp(lambda s: ours(x, w, labels, weights=s), [weights], [np.ones(5, "f")])[1]
+    assert_close(tangent, (each.sum() - mean) / 6)
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param(OPTIONS, marks=medium)])
+@each_reduction
+def test_a_token_of_zero_weight_adds_nothing(reduction, options):
+    floats, labels = layer(11)
+    floats["b"][0], labels = -np.inf, np.maximum(labels, 1)
+    labels[:4], floats["weights"][:4] = -1, 0
+    run = compiled(floats, labels, reduction=reduction, **options)
+    expected = run(floats, labels)
+    labels[:4] = 0, 99, 1, 1  # ruled out, and too large
+    floats["x"][2:4] = np.float32([[np.nan], [np.inf]])
+    result = run(floats, labels)
+    for _, gradients in (result, expected):
+        assert np.isfinite(gradients.pop("weights")).all()
+    assert_close(result, expected)
+    assert_close(ours(**floats, labels=labels, reduction=reduction, **options), expected[0])
+
+
+@medium
+def test_a_label_of_zero_weight_leaves_higher_derivatives_finite():
+    floats, _ = layer(3, classes=4)
+    floats["b"][0], floats["weights"][:2] = -np.inf, 0
+
+    def derivatives(labels):
+        def loss(w):
+            return ours(**floats | {"w": w}, labels=labels, z_loss=0.1)
+
+        w = floats["w"]
+        return jax.jvp(loss, [w], [w])[1], jax.grad(lambda w: jax.grad(loss)(w).std())(w)
+
+    run = jax.jit(derivatives)
+    assert_close(run(np.array([0, 9, 2])), run(np.array([-1, -1, 2])))
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "soft_cap": 3.0}])
+def test_a_class_that_is_ruled_out_may_overflow(options):
+    x, w = np.float32([[2, 2]]), np.float32([[0, 0, 3e38], [0, 0, 3e38]])
+    options = {"b": np.float32([0, 0, -np.inf]), **options}
+    assert_close(ours(x, w, [0], **options), np.log(2))
+    slope = 0.45 if "soft_cap" in options else 0.5
+    due = slope * np.array([-1, 1, 0])
+    assert_close(bp(x, w, [0], 1.0, **options), (np.zeros((1, 2)), 2 * np.stack([due, due]), due))
+
+
+@pytest.mark.parametrize("offset", [1e8, -3e38])
+def test_smoothing_does_not_cancel_at_an_offset(offset):
+    x, w = np.ones((1, 1), "f"), np.full((1, 4), offset, "f")
+    assert_close(ours(x, w, [0], label_smoothing=0.1), np.log(4))
+
+
+@pytest.mark.parametrize(
+    "cap", [1e39, *(pytest.param(x, marks=medium) for x in (1e-50, 1e-10, 1e10, 2e38, 1e300))]
+)
+def test_a_cap_of_any_size(cap):
+    floats = {"x": np.float32([[1, 0], [0, 1]]), "w": np.float32([[1, 2], [3e38, 1e38]])}
+    labels, options = np.array([0, 1]), {"soft_cap": cap, "reduction": "none"}
+
+    def run(floats):
+        return value_and_gradients(ours, floats, labels, **options)
+
+    value, gradients = optimised(run, floats)(floats)
+    shares = np.tanh(np.float64(floats["w"]) / cap)
+    gaps = cap * (shares[[0, 1], [1, 0]] - shares.diagonal())
+    assert_close(value, np.logaddexp(0, gaps), of_largest=0)
+    slopes = -3 * np.cos([0, 1]) / (1 + np.exp(-gaps))
+    assert_close(gradients["w"], slopes[:, None] * [[-1, 1], [1, -1]] * (1 - shares**2))
+
+
+def test_in_float16_an_infinite_token_leaves_the_others_their_gradients():
+    x, w = normal(3, 4).astype("float16"), normal(4, 5).astype("float16")
+    options = {"reduction": "sum", "z_loss": 1e-4}
+    floats = {"x": x[:2], "w": w}
+    due = in_float64(jax.grad(lambda xs: plain(**xs, labels=np.arange(2), **options)), floats)
+    x[2, 0] = np.inf
+    assert_close(bp(x, w, [0, 1, 2], 1.0, **options)[0][:2], due["x"])
+
+
+def test_a_vmap_of_one_adds_its_gradient_in_blocks():
+    floats, labels = layer(1, 11, features=7)
+    labels[:, 0] = 1
+
+    def gradients(function, floats):
+        return jax.vmap(jax.grad(function, 1), (0, None, 0))(floats["x"], floats["w"], labels)
+
+    assert_close(gradients(ours, floats), in_float64(functools.partial(gradients, plain), floats))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_a_confident_token_keeps_its_loss_and_gradient(dtype):
     """The label leads two rivals by 16, so its loss is about `2 * exp(-16)`."""

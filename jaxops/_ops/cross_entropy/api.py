@@ -46,11 +46,13 @@ class LinearCrossEntropy(Op[CrossEntropyOptions]):
         x: The tokens' features, of shape `(..., features)`.
         w: A matrix of shape `(features, classes)`. Pass a tied table as `table.T`.
         labels: Each token's class, of shape `(...)`. A negative one is padding. One that is too
-            large is refused, or gives NaN if it is traced.
+            large is refused, or gives NaN if it or its weight is traced.
         b: A bias for each class, or None. `-inf` rules a class out, as if it were not there.
-        weights: A factor for each token's loss, with the shape of `labels`, or None.
+        weights: A factor for each token's loss, with the shape of `labels`, or None. A token of
+            zero weight adds nothing, even if its label is ruled out or too large.
         reduction: "none" for each token's loss times its weight, "sum" for their sum, or "mean"
-            for that over the total weight of the real tokens. With no weight, the mean is zero.
+            for that over the total magnitude of the real tokens' weights. With no weight, the mean
+            is zero.
         label_smoothing: From 0 to 1: the share of the target that is spread over all the classes.
         z_loss: 0 or more: the factor of a penalty on the squared log-sum-exp of the logits.
         soft_cap: If given, the logits `z` become `soft_cap * tanh(z / soft_cap)`.
@@ -101,19 +103,31 @@ def _checked_loss(check: Arguments, label_smoothing: Any, z_loss: Any, soft_cap:
     return loss
 
 
-def _checked_labels(check: Arguments, value: ArrayLike, classes: int) -> Operand:
-    """As int32. One that is too large for that stays too large, and does not become padding."""
-    labels = check.ids("labels", value)
-    is_known = not isinstance(labels, Tracer) and getattr(labels, "is_fully_addressable", True)
-    if is_known and labels.size and not jax.export.is_symbolic_dim(classes):
-        if (largest := int(np.asarray(labels).max())) >= classes:
-            raise ValueError(
-                f"{check.op}: labels must be below the {classes} classes of w, or negative for "
-                f"padding, got {largest}"
-            )
-        return as_int32_ids(labels)
+def _is_known(x: Operand | None) -> bool:
+    return not isinstance(x, Tracer) and getattr(x, "is_fully_addressable", True)
+
+
+def _checked_labels(
+    check: Arguments, labels: Operand, weights: Operand | None, classes: int
+) -> Operand:
+    """As int32. One that is too large stays so, and becomes padding only if it has no weight."""
     narrow = as_int32_ids(labels)
-    return jnp.where((labels >= 0) & (narrow < 0), np.iinfo(np.int32).max, narrow)
+    if _is_known(labels) and not jax.export.is_symbolic_dim(classes):
+        known = np.asarray(labels)
+        is_large = known >= classes
+        if not is_large.any():
+            return narrow
+        if _is_known(weights):
+            refused = known[is_large & (weights is None or np.asarray(weights) != 0)]
+            if refused.size:
+                raise ValueError(
+                    f"{check.op}: labels must be below the {classes} classes of w, or negative "
+                    f"for padding, got {refused.max()}"
+                )
+    narrow = jnp.where((labels >= 0) & (narrow < 0), np.iinfo(np.int32).max, narrow)
+    return (
+        narrow if weights is None else jnp.where((narrow >= classes) & (weights == 0), -1, narrow)
+    )
 
 
 def _request(
@@ -140,12 +154,13 @@ def _request(
             f"{check.op}: x must be (..., features) and w (features, classes), got {x.shape} and "
             f"{w.shape}{'; pass w.T' * (x.shape[-1:] == w.shape[1:])}"
         )
-    labels = _checked_labels(check, targets, w.shape[1])
+    labels = check.ids("labels", targets)
     check.require_shape("labels", labels, x.shape[:-1], "x without its last axis")
     if b is not None:
         check.require_shape("b", b, w.shape[1:], "one row of w")
     if weights is not None:
         check.require_shape("weights", weights, labels.shape, "labels")
+    labels = _checked_labels(check, labels, weights, w.shape[1])
     # Captured now: the precision context may have ended by the backward pass.
     precision = jax.default_matmul_precision.value or lax.Precision.DEFAULT
     options = CrossEntropyOptions(

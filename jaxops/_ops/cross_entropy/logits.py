@@ -6,11 +6,13 @@ they would be rounded away for a confident token, whose loss and gradient would 
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.sums import opaque_product
 from jaxops._numerics.floats import gap_below
 
 
@@ -20,7 +22,7 @@ class Summary(NamedTuple):
     chosen: Array  # the label's
     peak: Array
     rivals: Array  # the sum of their exponentials, over that of the peak
-    mean: Array  # zero if there is no smoothing
+    mean_gap: Array  # below the peak, or zero if there is no smoothing
 
     @property
     def own(self) -> Array:
@@ -61,7 +63,7 @@ class Loss(NamedTuple):
         # A term with no weight is left out, since it may be infinite.
         terms = [
             (1 - self.label_smoothing, summary.surprise),
-            (self.label_smoothing, summary.logsumexp - summary.mean),
+            (self.label_smoothing, jnp.log(summary.total) - summary.mean_gap),
             (self.z_loss, jnp.square(summary.logsumexp)),
         ]
         return functools.reduce(jnp.add, (weight * term for weight, term in terms if weight))
@@ -89,18 +91,21 @@ class Logits:
         classes = lax.broadcasted_iota(self.labels.dtype, self.product.shape, self.labels.ndim)
         return classes == self.labels[..., None]
 
-    @functools.cached_property
-    def _capped(self) -> Array:
-        cap, logits = self.loss.soft_cap, self.product if self.b is None else self.product + self.b
-        return logits if cap is None else cap * jnp.tanh(logits / cap)
-
     def _where_allowed(self, x: Array, otherwise: float) -> Array:
         return x if self.b is None else jnp.where(self.b == -jnp.inf, otherwise, x)
 
     @functools.cached_property
+    def _capped(self) -> tuple[Array, Array | None]:
+        """The logits, and their slopes if there is a cap."""
+        logits = self.product if self.b is None else self.product + self.b
+        if self.loss.soft_cap is None:
+            return logits, None
+        return _soft_capped(self._where_allowed(logits, 0), self.loss.soft_cap)
+
+    @functools.cached_property
     def _values(self) -> Array:
-        # A cap would bring back a class that is ruled out.
-        return self._where_allowed(self._capped, -jnp.inf) if self.loss.soft_cap else self._capped
+        # A cap would bring back a class that is ruled out, and so would a product that overflows.
+        return self._where_allowed(self._capped[0], -jnp.inf)
 
     @property
     def _classes(self) -> Array:
@@ -117,17 +122,32 @@ class Logits:
         if self.product.shape[-1]:
             places = jnp.maximum(self.labels, 0)[..., None]
             chosen = jnp.take_along_axis(self._values, places, -1, mode="fill")[..., 0]
-        rivals, mean = self._exponentials(peak).sum(-1), jnp.zeros_like(chosen)
+        rivals, mean_gap = self._exponentials(peak).sum(-1), jnp.zeros_like(chosen)
         if self.loss.label_smoothing:
-            mean = self._where_allowed(self._values, 0).sum(-1) / self._classes
-        return Summary(chosen, peak, rivals, mean)
+            gaps = self._where_allowed(gap_below(self._values, peak[..., None]), 0)
+            mean_gap = (gaps * (1 / self._classes)[..., None]).sum(-1)
+        return Summary(chosen, peak, rivals, mean_gap)
 
     def gradient(self, peak: Array, slopes: Slopes) -> Array:
         """In `product`."""
         of_rivals = self._exponentials(peak) * slopes.at_peak[..., None]
         gradient = jnp.where(self._is_label, slopes.at_label[..., None], of_rivals)
         if self.loss.label_smoothing:
-            gradient += self._where_allowed((slopes.spread / self._classes)[..., None], 0)
-        if cap := self.loss.soft_cap:
-            gradient *= (1 - self._capped / cap) * (1 + self._capped / cap)
-        return gradient
+            gradient += (slopes.spread / self._classes)[..., None]
+        if (of_cap := self._capped[1]) is not None:
+            gradient *= of_cap
+        return self._where_allowed(gradient, 0)
+
+
+def _soft_capped(logits: Array, cap: float) -> tuple[Array, Array]:
+    """`cap * tanh(logits / cap)` and its slope, for a cap of any size."""
+    if 2.0**-30 < cap < 2.0**30:
+        share = jnp.tanh(logits / cap)
+        return cap * share, (1 - share) * (1 + share)
+    info = jnp.finfo(logits.dtype)
+    straight = math.sqrt(float(info.eps))  # below this, tanh changes nothing
+    # The cap and its inverse need not fit the dtype, so each is applied as two roots.
+    root = math.sqrt(min(max(cap, float(info.tiny)), float(info.max) / straight))
+    share = jnp.tanh(opaque_product(opaque_product(logits, 1 / root), 1 / root))
+    capped = opaque_product(opaque_product(share, root), root)
+    return jnp.where(jnp.abs(share) < straight, logits, capped), (1 - share) * (1 + share)

@@ -37,14 +37,20 @@ class _Tokens:
     def _weights(self) -> Array:
         return self.real(jnp.ones(()) if self.given_weights is None else self.given_weights)
 
+    @functools.cached_property
+    def _signs(self) -> Array:
+        """A weight of zero has the derivative of those above it."""
+        return jnp.where(self._weights < 0, -1, jnp.ones_like(self._weights))
+
     def _over_total(self, x: Array) -> Array:
         if self.options.reduction != "mean":
             return x
-        inverse = reciprocal_or_zero(guarded_sum(jnp.sum, self._weights))
+        inverse = reciprocal_or_zero(guarded_sum(jnp.sum, self._signs * self._weights))
         return (x.astype(inverse.dtype) * inverse).astype(self.options.dtype)
 
     def _losses(self, summary: Summary) -> Array:
-        return self.real(self.options.loss.of(summary))
+        losses = self.options.loss.of(summary)
+        return self.real(jnp.where(_is_void(self._weights, losses), 0, losses))
 
     def result(self, summary: Summary) -> Array:
         if self.options.reduction == "none":
@@ -57,7 +63,12 @@ class _Tokens:
 
     def weights_gradient(self, grad: Array, summary: Summary) -> Array:
         mean = self.result(summary) if self.options.reduction == "mean" else 0
-        return self.real(grad * self._over_total(self._losses(summary) - mean))
+        return self.real(grad * self._over_total(self._losses(summary) - self._signs * mean))
+
+
+def _is_void(weights: Array, losses: Array) -> Array:
+    """Where a weight of zero must erase a loss. A finite one stays, as that weight's gradient."""
+    return (weights == 0) & ~jnp.isfinite(losses)
 
 
 def _sweep(
@@ -68,7 +79,7 @@ def _sweep(
     residuals: Residuals | None = None,
 ) -> tuple[Summary, dict[str, Array]]:
     """The summary, and the `wanted` gradients of the sum of the losses times `scales`."""
-    w, x, labels, b, _ = operands
+    w, x, labels, b, weights = operands
     target, saved = current_target(), None
     is_higher_order = target.is_differentiated and not target.is_before_lowering
     w = w.astype(options.dtype if is_higher_order else options.matmul_dtype)
@@ -84,9 +95,14 @@ def _sweep(
         if not wanted:
             return (summary, each), sums
         slopes = options.loss.slopes(summary, scales)
-        slopes = Slopes(*(jnp.where(labels >= 0, part, 0) for part in slopes))
+        counts = labels >= 0
+        if weights is not None:
+            counts &= ~_is_void(scales, options.loss.of(summary))
+        slopes = Slopes(*(jnp.where(counts, part, 0) for part in slopes))
         unit = _unit(slopes, w.dtype)
         gradient = logits.gradient(summary.peak, Slopes(*(part / unit for part in slopes)))
+        if weights is not None:
+            x, gradient = (jnp.where(counts[..., None], y, 0) for y in (x, gradient))
         rounded = gradient.astype(w.dtype)
         if "dx" in wanted:
             each["dx"] = _dot(options, rounded, w, ([labels.ndim], [1])) * unit
@@ -119,6 +135,7 @@ def _with_products(
         return _dot(options, x, columns, (summed, summed), list(range(shards))) * unit
 
     def add_block(index: Array, total: Array) -> Array:
+        index = index.astype(np.int32)  # under `vmap`, JAX cannot lower an update at an int64
         start = jnp.minimum(index * _BLOCK, classes - _BLOCK)  # so the last overlaps the one before
         old, columns = (lax.dynamic_slice_in_dim(y, start, _BLOCK, -1) for y in (total, gradient))
         places = start + lax.broadcasted_iota(start.dtype, columns.shape, columns.ndim - 1)
@@ -131,7 +148,7 @@ def _with_products(
     is_alone_on_cpu = (target.platform, target.devices, target.examples) == ("cpu", 1, 1)
     is_known = not any(map(jax.export.is_symbolic_dim, gradient.shape))
     if is_alone_on_cpu and is_known and classes > _BLOCK and 2 * total.size > 3 * gradient.size:
-        return lax.fori_loop(np.int32(0), np.int32(-(-classes // _BLOCK)), add_block, total)
+        return lax.fori_loop(0, -(-classes // _BLOCK), add_block, total)
     return total + product(gradient)
 
 
@@ -139,7 +156,8 @@ def _unit(slopes: Slopes, dtype: np.dtype) -> Array | int:
     """A power of two in which the logits' gradient fills the short range of float16."""
     if dtype != np.float16:
         return 1
-    largest = jnp.abs(jnp.nan_to_num(lax.stop_gradient(jnp.stack(slopes)))).max(initial=2.0**-100)
+    sizes = jnp.abs(lax.stop_gradient(jnp.stack(slopes)))
+    largest = sizes.max(initial=2.0**-100, where=jnp.isfinite(sizes).all(0))
     return scale_of(largest, largest.dtype) / 2**13
 
 
