@@ -61,10 +61,45 @@ def test_the_bound_holds_where_the_sum_rounds_one_way():
 def test_cancelling_tokens_leave_the_other_examples_alone():
     left, right = normal(9, 2, 40), normal(9, 2, 50) / 50
     left[4, 1], right[4] = left[4, 0], right[4, 0] * np.array([[1e12], [-1e12]])
-    step = jaxops.clipped_grad(bilinear, 1.0)
-    w = np.zeros((40, 50), "f")
-    with_it, without = (step(w, left, right, where=np.arange(9) != i).grads for i in (-1, 4))
-    assert norm_of(with_it - without) < 1e-3
+    step, is_it = jaxops.clipped_grad(bilinear, 1.0), np.arange(9) == 4
+    everyone, alone, others = (
+        step(np.zeros((40, 50), "f"), left, right, where=where).grads
+        for where in (is_it | ~is_it, is_it, ~is_it)
+    )
+    assert norm_of(alone) <= 1 + 1e-6  # it is rounding, as an ordinary gradient would be
+    assert norm_of(everyone - alone - others) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("each_form")
+def test_a_gradient_that_is_formed_is_clipped_exactly():
+    left, right = cancelling(4, 200, 300, [1e-5, 1e-6, 1e-7])
+    bound = min(map(norm_of, left.mT.astype(float) @ right)) / 2
+    assert_close(added_by_each(left, right, bound), np.full(3, bound), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("each_form")
+def test_norms_are_as_good_as_those_of_an_ordinary_gradient():
+    """Whether an example is clipped, far under the bound or left out."""
+    left, right = cancelling(4, 200, 300, [0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6])
+    exact, ordinary = (left.mT.astype(dtype) @ right for dtype in (float, "f"))
+    norms, room = (np.linalg.norm(x, axis=(1, 2)) for x in (exact, ordinary - exact))
+    step = jax.jit(lambda bound, *xs, **kw: jaxops.clipped_grad(bilinear, bound)(*xs, **kw))
+    for bound, flag in [(1e-6, True), (1e6, True), (np.inf, True), (1.0, False)]:
+        result = step(bound, np.zeros((200, 300), "f"), left, right, where=np.full(6, flag))
+        assert (np.abs(result.norms - norms) < room + 1e-4 * norms).all()
+        assert result.grads.any() == flag
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_lookups_in_a_half_table_do_not_stall(dtype):
+    def loss(table, ids):
+        return sum(jaxops.gather(table, ids + k).astype("f").sum() for k in (0, 1))
+
+    table, ids = jnp.zeros((9000, 2), dtype), np.zeros((1, 3072), int)
+    assert not factored_names(loss, table, ids)
+    assert_close(jaxops.clipped_grad(loss, np.inf)(table, ids).grads[:2], np.full((2, 2), 3072))
 
 
 @pytest.mark.slow
@@ -85,7 +120,7 @@ def test_squares_that_overflow_or_underflow(tokens):
 @pytest.mark.slow
 def test_cancelling_tokens_whose_sizes_lie_in_opposite_factors():
     left, right = normal(1, 1, 40) * [[1e30], [-1]], normal(1, 1, 50) * [[1e-10], [1e20]]
-    assert added_by_each(left, right, 1e-12)[0] <= 1e-12
+    assert_close(added_by_each(left, right, 1e-12), np.full(1, 1e-12), 1e-6)
 
 
 @pytest.mark.slow

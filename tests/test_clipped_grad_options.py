@@ -1,5 +1,11 @@
 """What a training loop needs of `clipped_grad`: its options, and `explain`."""
 
+import dataclasses
+import enum
+import functools
+import threading
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +42,57 @@ def test_aux_and_shared_arguments():
     assert_close(result, (clipped_sum(list(hidden), 0.3), np.hypot(*hidden.T), hidden.sum(1)))
     assert_close(aux["hidden"], hidden)
     assert (aux["key"] == keys).all()
+
+
+def _changing_settings():
+    """Objects whose `scale` is 1, each beside what doubles that."""
+
+    @dataclasses.dataclass
+    class Unhashable:
+        scale: float = 1.0
+
+    class InItsClass:
+        scale = 1.0
+
+    class Hashable:
+        def __init__(self, **attributes):
+            vars(self).update(attributes)
+
+    own = [
+        types.SimpleNamespace(scale=1.0, activation=lambda x: x),
+        Unhashable(),
+        Hashable(scale=jnp.ones(())),
+        Hashable(scale=1.0, lock=threading.Lock()),  # which cannot be pickled
+    ]
+    yield from ((x, lambda x=x: setattr(x, "scale", x.scale * 2)) for x in own)
+    yield InItsClass(), lambda: setattr(InItsClass, "scale", 2.0)
+    in_place = Hashable(scale=np.ones((), "f"))
+    yield in_place, lambda: in_place.scale.fill(2)
+
+
+@pytest.mark.parametrize(("settings", "double"), list(_changing_settings()))
+def test_a_shared_object_is_read_afresh(settings, double):
+    step = jaxops.clipped_grad(lambda w, own, x: own.scale * w @ x, 9.0, in_axes=(None, 0))
+    before = step(np.zeros(1), settings, [[1.0]]).grads
+    double()
+    assert (before, step(np.zeros(1), settings, [[1.0]]).grads) == (1, 2)
+
+
+def test_shared_objects_that_have_not_changed_are_traced_once():
+    traces, markers = [], [object(), object()]
+
+    def loss(w, shared, marker, x):
+        traces.append(marker)
+        return w @ x * markers.index(marker)
+
+    step = jaxops.clipped_grad(loss, 9.0, in_axes=(None, None, 0))
+    kinds = enum.Enum("Kinds", "a b")
+    constants = [jax.nn.relu, jnp.tanh, jax.nn.gelu, np.sum, jnp.float32, np.dtype("f"), kinds.a]
+    constants += [functools.partial(jax.nn.gelu, approximate=False), "name", lambda x: x]
+    for index in (0, 1, 0, 1):
+        shared = *constants, types.SimpleNamespace(widths=[3, 4], mask=np.ones(3))
+        assert step(np.zeros(1), shared, markers[index], [[1.0]]).grads == index
+    assert traces == markers
 
 
 @pytest.mark.slow

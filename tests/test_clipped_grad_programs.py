@@ -1,14 +1,16 @@
 """What the compiled program holds and multiplies. Each workaround for memory has a case here."""
 
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 import jaxops
-from jaxops._core.target import xla_is_before
+from jaxops._core.target import xla_may_be_before
 from tests.helpers import FORMS_OF, optimised
 from tests.per_example import bilinear
 
@@ -46,7 +48,7 @@ def test_what_must_be_formed_is_held_once():
     assert held_bytes(bilinear, *types) < each.temp_size_in_bytes + 1.3 * each.output_size_in_bytes
 
 
-@pytest.mark.skipif(xla_is_before(0, 11), reason="it puts off each sum until all are formed")
+@pytest.mark.skipif(xla_may_be_before(0, 11), reason="it puts off each sum until all are formed")
 def test_an_example_in_doubt_is_formed_a_few_parameters_at_a_time():
     def loss(ws, x):
         for w in ws:
@@ -54,6 +56,47 @@ def test_an_example_in_doubt_is_formed_a_few_parameters_at_a_time():
         return x.sum()
 
     assert held_bytes(loss, [floats(512, 512)] * 8, floats(2, 2, 512)) < 4 * 512 * 512 * 4
+
+
+def _smoothed(u):
+    return 0.25 * u[:-2] + 0.5 * u[1:-1] + 0.25 * u[2:]
+
+
+def _shuffled(u):
+    return jnp.concatenate([u[::2] + u[1::2], u[::2] - u[1::2]])
+
+
+@pytest.mark.parametrize("mix", [_smoothed, _shuffled, lambda u: u + u / 3, lambda u: u + u])
+@pytest.mark.parametrize("of_weights", [False, True])
+def test_the_trace_grows_as_the_program_does(mix, of_weights):
+    def count(jaxpr):
+        return sum(1 + sum(map(count, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns)
+
+    def equations(steps):
+        def mixed(u):
+            return functools.reduce(lambda u, _: mix(u), range(steps), u)
+
+        def loss(w, x):
+            return jnp.square(mixed(w) @ x.T if of_weights else mixed(jnp.tanh(x @ w))).sum()
+
+        types = floats(512, 512), floats(4, 2 if of_weights else 64, 512)
+        ordinary, ours = jax.vmap(jax.grad(loss), (None, 0)), jaxops.clipped_grad(loss, 1.0)
+        return [count(jax.make_jaxpr(function)(*types).jaxpr) for function in (ordinary, ours)]
+
+    (_, few), (ordinary, many) = equations(1), equations(7)
+    assert many < few + 12 * ordinary
+
+
+def test_a_weight_that_many_unrolled_steps_share_stays_in_factors():
+    def loss(w, inputs):
+        state, gates = inputs[0], jnp.concatenate([w[0].T / 2, w[1].T], 1).astype("bfloat16")
+        for x in inputs:
+            state = jnp.tanh(((state + x) @ gates).reshape(2, -1).prod(0))
+        return state.sum()
+
+    assert "factored" in jaxops.clipped_grad(loss, 1.0).explain(
+        floats(2, 512, 512), floats(4, 60, 512)
+    )
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -183,7 +183,45 @@ def _with_a_summed_gradient(w):
     return same(w)
 
 
+def _in_a_solver(x):
+    def solve(_, guess):
+        return 0 * guess + lax.pmean(guess, "d")
+
+    return lax.custom_root(lambda y: y - x, x, solve, lambda _, y: y)
+
+
+def _in_a_linear_solver(x):
+    return lax.custom_linear_solve(lambda y: y, x, lambda _, y: 0 * y + lax.pmean(y, "d"))
+
+
+def _mixed(x):
+    return 0 * x + lax.pmean(x, "d")
+
+
+def _in_a_custom_vjp(x):
+    mixed = jax.custom_vjp(_mixed)
+    mixed.defvjp(lambda x: (_mixed(x), None), lambda _, g: (g,))
+    return mixed(x)
+
+
+def _in_a_custom_jvp(x):
+    mixed = jax.custom_jvp(_mixed)
+    mixed.defjvps(lambda t, *_: t)
+    return mixed(x)
+
+
+# These are not differentiated, so they are still whole in the traced gradient.
+_HIDDEN = {
+    "custom_root": _in_a_solver,
+    "custom_linear_solve": _in_a_linear_solver,
+    "checkpoint": lambda x: jax.checkpoint(_mixed)(x),
+    "custom_vjp": _in_a_custom_vjp,
+    "custom_jvp": _in_a_custom_jvp,
+    "scan": lambda x: lax.map(_mixed, x),
+    "cond": lambda x: lax.cond(x[0] > 0, _mixed, jnp.sin, x),
+}
 _COLLECTIVES = {
+    **{name: lambda w, x, mix=mix: (mix(x) @ w).sum() for name, mix in _HIDDEN.items()},
     "psum": lambda w, x: lax.psum((x @ w).sum(), "d"),
     "all_gather": lambda w, x: (x @ lax.all_gather(w, "d", axis=1, tiled=True)).sum(),
     "ppermute": lambda w, x: (lax.ppermute(x, "d", [(0, 1), (1, 0)]) @ w).sum(),
@@ -201,6 +239,24 @@ def test_a_collective_in_the_loss_is_refused(name, check_vma):
     specs = {"in_specs": (P(None, "d"), P("d")), "out_specs": P(None, "d"), "check_vma": check_vma}
     with pytest.raises(ValueError, match=r"^clipped_grad: .* axis 'd'.*Shard under jax.jit"):
         jax.shard_map(lambda *xs: step(*xs).grads, mesh=mesh, **specs)(normal(8, 8), normal(4, 8))
+
+
+def test_derivatives_beside_an_example_of_zeros():
+    step = jaxops.clipped_grad(lambda p, x: jnp.sin(x @ p[0] * p[1]).sum(), 1.0)
+    params, x = (normal(48, 56), np.float32(0.5)), normal(3, 4, 48)
+    x[1] = 0
+    derivative = jax.grad(lambda p, x: step(p, x).grads[0].sum())
+    assert_close(derivative(params, x), derivative(params, x[::2]), 5e-5)
+
+
+def test_vmap_with_a_weight_that_is_sliced():
+    def loss(w, x):
+        return jnp.sin(x @ w[0]).sum() + jnp.cos(x @ w[2]).sum()
+
+    w, x = normal(3, 48, 56) / 7, normal(2, 3, 2, 48)
+    grads = jax.vmap(jaxops.clipped_grad(loss, BOUND), (None, 0))(w, x).grads
+    due = [clipped_sum(gradients_and_losses(loss, w, batch)[0], BOUND) for batch in x]
+    assert_close(list(grads), due, 5e-5)
 
 
 def test_a_collective_over_an_outer_vmap_is_refused():

@@ -1,6 +1,5 @@
 """Checks the arguments of `clipped_grad`, and of the function that it returns."""
 
-import dataclasses
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,6 +10,7 @@ from jax.tree_util import keystr
 
 from jaxops._core.arguments import Arguments, Operand
 from jaxops._core.dtypes import is_float
+from jaxops._ops.per_example.statics import Static
 
 check = Arguments("clipped_grad", refuses_integers=True, takes_complex=True)
 
@@ -63,15 +63,6 @@ def groups_of(bounds: Any, params: Any) -> tuple[int, ...]:
     return tuple(group for group, tree in enumerate(subtrees) for _ in jax.tree.leaves(tree))
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    """A shared leaf that is not an array. As under `jax.vmap`, the loss may branch on it."""
-
-    value: Any
-    kind: type  # or True would pass for 1
-
-
 class Batch(NamedTuple):
     """The arguments after `params`. Each is in one of these, and is None in the other."""
 
@@ -101,7 +92,7 @@ class Batch(NamedTuple):
         merged = (y if x is None else x for x, y in zip(*self, strict=True))
 
         def is_static(node: Any) -> bool:
-            return isinstance(node, _Static)
+            return isinstance(node, Static)
 
         return jax.tree.map(lambda x: x.value if is_static(x) else x, (*merged,), is_leaf=is_static)
 
@@ -120,7 +111,7 @@ def _checked_array(name: str, leaf: Any) -> Operand:
 def _checked_shared(path: Any, leaf: Any) -> Any:
     if isinstance(leaf, Array | np.ndarray | np.generic):
         return _checked_array(f"batch{keystr(path)}", leaf)
-    return leaf if isinstance(leaf, float | complex) else _Static(leaf, type(leaf))
+    return leaf if isinstance(leaf, float | complex) else Static.of(leaf)
 
 
 def _is_list_of_numbers(node: Any) -> bool:

@@ -4,7 +4,8 @@ An example is scaled by its ceiling: its norm, plus all that rounding could hide
 to the sum. Most batches need only that. Where tokens cancel, the ceiling can be well above the
 norm, and would clip too hard. Such an example is *in doubt*, as is one near the ends of the range
 of floats. It gets a second look, in float64 if there is that. If it is still in doubt, its gradient
-is formed, and then needs no allowance: what is measured is what is added.
+is formed, and then needs no allowance: what is measured is what is added. An example that is not
+clipped takes the same steps if its norm would otherwise be *rough*.
 
 Each step is chosen by the example's own values, so no example changes how another is scaled.
 """
@@ -24,15 +25,11 @@ from jaxops._core.sums import has_accumulator, to_accumulator
 from jaxops._core.target import current_target
 from jaxops._numerics.floats import scale_of
 from jaxops._ops.per_example.gradients import Formed, InFactors
-from jaxops._ops.per_example.grams import FINEST_SHARE, Measures, measure
-from jaxops._ops.per_example.scaling import Scaling, along, by_group
+from jaxops._ops.per_example.grams import Measures, measure
+from jaxops._ops.per_example.scaling import Scaling, along, by_group, joint_norms
 
 # The norm is off by no more than the ceiling is above it, so an example keeps at least 0.995.
 _LEAST_SHARE_KEPT = 0.9975
-
-# In the batch's matmul, a gradient counts as at least this share of its tokens' sizes. Larger
-# tokens that cancel would round away the other examples' terms.
-_DEEPEST_CANCELLATION = 2.0**-10
 
 # Within these, what underflows when a factor is scaled is far below the rounding of the bound.
 _LONGEST_TOKEN, _LEAST_BOUND = 2.0**30, 2.0**-50
@@ -55,8 +52,8 @@ class Cancelling:
         if current_target().is_differentiated:  # the derivatives are those of exact clipping
             normalised = self._normalised()
             measures = Measures(*normalised._measure(to_accumulator(self.bounds).dtype))
-            ceilings = self._ceilings_as_formed(measures.norms, measures)
-            return normalised._sums(ceilings, self.where), self._norms(measures.norms), ceilings
+            norms = self._norms(measures.norms)
+            return normalised._sums(norms, self.where), norms, norms
 
         first = self._measure(self.bounds.dtype)
         closer, wide = self._second_look(first)
@@ -78,15 +75,10 @@ class Cancelling:
         return [part.sum(scaling.of_group(group)) for part, group in pairs]
 
     def _norms(self, own: Array) -> Array:
-        return jnp.hypot(self.other_norms, own)
+        return joint_norms(self.other_norms, own)
 
     def _ceilings(self, measures: Measures) -> Array:
-        least = measures.uncancelled * (_DEEPEST_CANCELLATION / FINEST_SHARE)
-        return jnp.maximum(self._norms(measures.ceilings), least)
-
-    def _ceilings_as_formed(self, norms: Array, measures: Measures) -> Array:
-        """Deeper cancelling leaves mostly rounding, which is not to be scaled up to the bound."""
-        return jnp.maximum(self._norms(norms), measures.uncancelled)
+        return jnp.maximum(self._norms(measures.ceilings), measures.least)
 
     def _is_in_range(self, first: Measures) -> Array:
         """Whether no square in the Gram matrices overflowed, and none that matters underflowed."""
@@ -97,7 +89,16 @@ class Cancelling:
         ceilings, bounds = self._ceilings(measures), self.bounds[None]
         is_loose = _LEAST_SHARE_KEPT * ceilings > jnp.maximum(self._norms(measures.norms), bounds)
         can_scale = (first.longest <= _LONGEST_TOKEN) & ((bounds >= _LEAST_BOUND) | (bounds == 0))
-        return self.where & jnp.isfinite(ceilings).all(1) & (is_loose | ~can_scale).any(1)
+        in_doubt = self.where & (is_loose | ~can_scale).any(1)
+        if not has_accumulator(self.bounds):  # a look in float64 is closer than a formed gradient
+            in_doubt |= self._is_rough(measures)
+        return in_doubt & jnp.isfinite(ceilings).all(1)
+
+    def _is_rough(self, measures: Measures) -> Array:
+        """Whether rounding could hide a good part of the norm, whatever the bound."""
+        at_most = self._norms(measures.ceilings - measures.of_sum)
+        is_loose = _LEAST_SHARE_KEPT * at_most > self._norms(measures.norms)
+        return (is_loose & (measures.least > 0)).any(1)
 
     def _second_look(self, stacked: Array) -> tuple[Array, list[Array]]:
         """Closer measures where they are needed, and the wider factors, made finite on a CPU."""
@@ -105,7 +106,8 @@ class Cancelling:
         is_wanted = ~self._is_in_range(first)
         if has_accumulator(self.bounds):  # unless even an exact norm would leave it in doubt
             at_best = first._replace(ceilings=first.norms + first.of_sum)
-            is_wanted |= self._is_in_doubt(first, first) & ~self._is_in_doubt(at_best, first)
+            is_unsure = self._is_in_doubt(first, first) | self._is_rough(first)
+            is_wanted |= is_unsure & ~self._is_in_doubt(at_best, first)
 
         def look(wide: list[Array]) -> Array:
             own = self._with_wide(wide)
@@ -140,8 +142,8 @@ class Cancelling:
         else:
             sums = self._sums(ceilings, is_summed)
         sums, norms = lax.cond(in_doubt.any(), add_as_formed, lambda xs: (xs, measures.norms), sums)
-        as_formed = self._ceilings_as_formed(norms, measures)
-        return sums, self._norms(norms), jnp.where(in_doubt[:, None], as_formed, ceilings)
+        norms = self._norms(norms)
+        return sums, norms, jnp.where(in_doubt[:, None], norms, ceilings)
 
     def _add_as_formed(
         self, measures: Measures, chosen: Array, sums: list[Array]
@@ -158,8 +160,8 @@ class Cancelling:
             is_pending, is_measured, sums, norms = state
             # An argmax or a slice would gather a sharded batch.
             number = jnp.where(is_pending, numbers, np.iinfo(np.int32).max).min(keepdims=True)
-            by_example = jnp.stack([all_units, norms, self.other_norms, measures.uncancelled])
-            parts, (units, before, others, uncancelled) = jax.tree.map(
+            by_example = jnp.stack([all_units, norms, self.other_norms])
+            parts, (units, before, others) = jax.tree.map(
                 lambda x: jnp.take(x, number, axis=1, mode="clip"), (self.parts, by_example)
             )
             formed, each = [], [jnp.zeros((), units.dtype)]
@@ -168,11 +170,11 @@ class Cancelling:
                 formed.append(part.formed(jnp.where(each[-1] < 0, 0, units[0, group])))
                 each.append(Formed(formed[-1].reshape(1, 1, -1)).norms(units.dtype)[0])
             own = by_group(jnp.stack(each[1:])[None], self.groups, len(self.bounds)) * units
-            ceilings = jnp.maximum(jnp.hypot(others, own if is_held else before), uncancelled)
-            is_done = is_measured | is_held
-            factors = Scaling.of(ceilings, self.bounds, is_done[None]).apply(units)[0]
+            ceilings = joint_norms(others, own if is_held else before)
+            is_own, is_done = numbers == number, is_measured | is_held
+            is_added = (is_own & self.where).any(keepdims=True) & is_done
+            factors = Scaling.of(ceilings, self.bounds, is_added).apply(units)[0]
             sums = [x + y * factors[g] for x, y, g in zip(sums, formed, self.groups, strict=True)]
-            is_own = numbers == number
             norms = jnp.where(is_own[:, None], own, norms)
             return is_pending & ~(is_own & is_done), ~is_done, sums, norms
 

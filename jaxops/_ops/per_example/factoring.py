@@ -16,11 +16,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jaxops._core.dtypes import is_float
 from jaxops._core.paths import Paths
 from jaxops._ops.per_example.collectives import refuse_collectives
-from jaxops._ops.per_example.layouts import VECTOR, Tiles
+from jaxops._ops.per_example.layouts import VECTOR, Layout, Tiles, blocks_of
 from jaxops._ops.per_example.loops import run_scan
 from jaxops._ops.per_example.rules import MOVES, RULES, SUMS, Value
 from jaxops._ops.per_example.terms import FormedError, are_known
 
+_TERMS_PER_EQUATION = 4
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _OUTPUT_LAYER = "linear_cross_entropy_bp"
 _OPENED = {"gather_bp", "gather_dot_bp", "gather_segment_reduce_bp", _OUTPUT_LAYER}
@@ -29,7 +30,7 @@ _OPENED = {"gather_bp", "gather_dot_bp", "gather_segment_reduce_bp", _OUTPUT_LAY
 def with_layouts(function: Callable[..., Any], cotangent: Any, weights: Any, example: Any) -> Any:
     """`function(cotangent, weights, example)`, with a `Value` for each array."""
     closed, results = jax.make_jaxpr(function, return_shape=True)(cotangent, weights, example)
-    refuse_collectives(closed.jaxpr)
+    refuse_collectives(closed, *jax.tree.leaves((cotangent, weights, example)))
     given = [Value(x, is_cotangent=True) for x in jax.tree.leaves(cotangent)]
     given += [Value(x, is_weight=True) for x in jax.tree.leaves(weights)]
     values = _run(closed, [*given, *map(Value, jax.tree.leaves(example))])
@@ -105,12 +106,27 @@ def _result(eqn: JaxprEqn, operands: list[Value], output: int, array: Array) -> 
         if name not in RULES:
             raise FormedError(_unknown(name, operands))
         if layout := RULES[name](aval.shape, *operands, **eqn.params, **more):
-            return result._replace(layout=layout, carry=carry)
+            return result._replace(layout=layout, carry=carry, history=_history(layout, operands))
         reason = "" if name not in (*MOVES, *SUMS, "mul", "div") else _inherited(operands)
     except FormedError as refusal:
         reason = str(refusal)
     is_vector = aval.size == max(aval.shape, default=1) and name != "scatter-add"
     return result._replace(reason=VECTOR if is_vector else reason)
+
+
+def _history(layout: Layout, operands: Sequence[Value]) -> dict[object, int]:
+    """Keeps the work on a layout in proportion to the equations behind it.
+
+    Its terms double whenever a value is used twice, and each equation then changes them all.
+    """
+    given = [x for x in operands if x.layout]
+    old = {id(term) for x in given for block in blocks_of(x.layout) for term in block.terms}
+    terms = [term for block in blocks_of(layout) for term in block.terms]
+    history = {key: count for x in given for key, count in x.history.items()}
+    history[object()] = sum(id(term) not in old for term in terms)
+    if len(terms) + sum(history.values()) > _TERMS_PER_EQUATION * (len(history) + len(operands)):
+        raise FormedError("it is mixed with itself in many steps: move those out of the loss")
+    return history
 
 
 def _inherited(operands: Sequence[Value]) -> str:

@@ -18,8 +18,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import promoted_dtype
-from jaxops._core.target import current_target, traced_once, xla_is_before
-from jaxops._numerics.floats import computed_once, scale_of
+from jaxops._core.recomputing import computed_once
+from jaxops._core.target import current_target, traced_once, xla_may_be_before
+from jaxops._numerics.floats import scale_of
 from jaxops._ops.per_example.layouts import Block, Pattern
 from jaxops._ops.per_example.matmuls import BatchSum, exact_sum
 from jaxops._ops.per_example.scaling import Scaling, along, norms_of
@@ -125,7 +126,7 @@ class Formed:
             return cls(computed_once(jnp.concatenate(flat, 1)[None]))
         x = arrays[0].swapaxes(0, 1) if blocks[0].terms[0].is_stacked else arrays[0][None]
         x = lax.collapse(x[..., None], 2)
-        if cls(x)._is_large_on_cpu and xla_is_before(0, 11, 2):
+        if cls(x)._is_large_on_cpu and xla_may_be_before(0, 11, 2):
             # There `computed_once` writes a copy. Nothing fuses across a loop, even an idle one.
             trips = jnp.where(jnp.isnan(x[0, :, 0]).any(), 1, 0)
             return cls(lax.fori_loop(0, trips, lambda _, x: computed_once(x), x))

@@ -24,8 +24,9 @@ from jaxops._ops.per_example.scaling import along, by_group
 # The worst rounding of a dot product grows with its length, so a wide factor is taken in blocks.
 _BLOCK_WIDTH, _FEW_BLOCKS = 512, 8
 _WIDENED_BLOCK = 256  # a copy in float64 is made of only this many columns at a time
-# Of the size of its tokens, float32 keeps about three digits of a gradient that is this small.
-FINEST_SHARE = 2.0**-14
+# In the batch's matmul, a gradient counts as at least this share of its tokens' sizes. Larger
+# tokens that cancel would round away the other examples' terms.
+_DEEPEST_CANCELLATION = 2.0**-10
 
 
 class Measures(NamedTuple):
@@ -34,7 +35,7 @@ class Measures(NamedTuple):
     norms: Array
     ceilings: Array  # with all that rounding could hide in the norm, or add to the batch's sum
     of_sum: Array  # the latter alone
-    uncancelled: Array  # the norm if no token cancelled another, times `FINEST_SHARE`
+    least: Array  # the least that it counts as in the batch's sum
     underflow: Array  # the most of the norm that underflow could hide
     longest: Array  # at least the length of any token of either factor
 
@@ -65,6 +66,7 @@ def _gram(x: Array, dtype: np.dtype) -> _Gram:
         return entries.sum(2), (lengths[..., None] * lengths[..., None, :]).sum(2)
 
     def add_block(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        index = index.astype(np.int32)  # under `vmap`, JAX cannot lower an update at an int64
         start = jnp.minimum(index * size, width - size)  # so the last overlaps the one before
         is_new = start + lax.broadcasted_iota(start.dtype, (1, 1, 1, size), 3) >= index * size
         columns = jnp.where(is_new, lax.dynamic_slice_in_dim(x, start, size, 3), 0)
@@ -186,7 +188,7 @@ def measure(
         norms=sqrt_with_flat_zero(squares),
         ceilings=sqrt_with_flat_zero(squares + hidden + lost) + of_sum,
         of_sum=of_sum,
-        uncancelled=FINEST_SHARE * uncancelled,
+        least=_DEEPEST_CANCELLATION * uncancelled,
         underflow=sqrt_with_flat_zero(lost),
         longest=longest,
     )

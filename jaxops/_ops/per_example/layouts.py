@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.dtypes import promoted_dtype
+from jaxops._core.dtypes import compute_dtype, promoted_dtype
 from jaxops._ops.per_example.terms import MASKED, STATIC, FormedError, Shape, Term, on_any_mesh
 
 Box = tuple[range, ...]
@@ -136,8 +136,10 @@ class Block:
             return jax.tree.map(
                 lambda x: x.astype(dtype) if x.itemsize > dtype.itemsize else x, self
             )
-        parts = (term.multiplied_out(dtype).reshape(self.shape) for term in self.terms)
-        return Block((Term.formed(functools.reduce(jnp.add, parts), reason),), self.shape)
+        # A sum in a half type would stall.
+        parts = (t.multiplied_out(compute_dtype(dtype)).reshape(self.shape) for t in self.terms)
+        total = functools.reduce(jnp.add, parts).astype(dtype)
+        return Block((Term.formed(total, reason),), self.shape)
 
 
 def _pattern(term: Term) -> Pattern:
@@ -224,7 +226,7 @@ class Tiles:
         total = jnp.zeros(self.shape, promoted_dtype(np.zeros(0, np.float32), *parts))
         for box, part in zip(self.boxes, parts, strict=True):
             if all(each.step == 1 for each in box):
-                starts = [each.start for each in box]
+                starts = [np.int32(each.start) for each in box]  # under `vmap`, int64 would fail
                 total = lax.dynamic_update_slice(total, part, starts, allow_negative_indices=False)
             else:
                 pairs = zip(box, self.shape, strict=True)

@@ -80,6 +80,7 @@ def _on_top_of(start: Value, added: Value) -> Value:
     if start.layout is None or added.layout is None:
         return added._replace(layout=None, reason=start.reason or added.reason)
     try:
-        return added._replace(layout=plus(start.layout, added.layout), carry=start.carry)
+        layout, history = plus(start.layout, added.layout), {**start.history, **added.history}
+        return added._replace(layout=layout, carry=start.carry, history=history)
     except FormedError as refusal:
         return added._replace(layout=None, reason=str(refusal))

@@ -7,7 +7,7 @@ result's layout, or None if an operand has none. Or it raises `FormedError`.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ class Value(NamedTuple):
     is_weight: bool = False  # whether only the parameters did
     # In a scan's body: the carry to which the layout is added. Only a sum may use such a layout.
     carry: int | None = None
+    # For each equation that went into the layout, how many terms it made or changed.
+    history: Mapping[object, int] = {}
 
     @property
     def is_zero(self) -> bool:

@@ -24,6 +24,11 @@ def norms_of(x: Array, *, axes: tuple[int, ...] = (-1,)) -> Array:
     return scale * root
 
 
+def joint_norms(first: Array, second: Array) -> Array:
+    """As `jnp.hypot`, whose derivative at two zeros is NaN."""
+    return norms_of(jnp.stack([first, second], -1))
+
+
 def by_group(norms: Array, groups: Sequence[int], count: int) -> Array:
     """Along the last axis, from the norm of each part to that of the parts that share a bound."""
     if count == 1:
