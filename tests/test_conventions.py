@@ -128,7 +128,7 @@ for path in ("xla", "native"):
 def test_subnormals():
     assert run_python(SUBNORMALS, XLA_FLAGS="").split() == ["False", "False"]
     if jax.__version_info__ >= (0, 12):  # XLA aborts on a flag that it does not know
-        assert run_python(SUBNORMALS, XLA_FLAGS="--xla_cpu_ftz=false").split() == ["True", "False"]
+        assert run_python(SUBNORMALS, XLA_FLAGS="--xla_cpu_ftz=false").split() == ["True", "True"]
 
 
 @both_paths

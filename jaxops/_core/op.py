@@ -17,7 +17,7 @@ from jaxops._core.forms import pick, put
 from jaxops._core.pairs import from_pairs, to_pairs
 from jaxops._core.paths import native_refusal
 from jaxops._core.pinning import pinned
-from jaxops._core.sharding import vary_alike, without_deferred_sums
+from jaxops._core.sharding import is_refused, vary_alike, without_deferred_sums
 
 Implementation = Literal["xla", "native"] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -145,7 +145,7 @@ class Op(jax.custom_vjp, Generic[Options]):
             return request.operands
         # The derivative of any one of them reads them all.
         leaves, tree = jax.tree.flatten(request.operands)
-        chosen = [_is_abstract(x) and is_inexact(x) for x in leaves]
+        chosen = [_is_abstract(x) and is_inexact(x) and not is_refused(x) for x in leaves]
         steady = pinned(pick(leaves, chosen), is_differentiated)
         return jax.tree.unflatten(tree, put(leaves, chosen, steady))
 

@@ -109,6 +109,11 @@ def vary_alike(arrays: Sequence[Array], others: Sequence[Array] = ()) -> list[Ar
     ]
 
 
+def is_refused(array: Array) -> bool:
+    """Whether it is a part of a sum over a `shard_map`'s devices, which only the user can add."""
+    return bool(jax.typeof(array).manual_axis_type.unreduced)
+
+
 def without_deferred_sums(op: str, array: Array) -> Array:
     """`array` as a plain value, where its type puts off a sum over devices.
 
@@ -117,7 +122,7 @@ def without_deferred_sums(op: str, array: Array) -> Array:
     """
     type_ = jax.typeof(array)
     manual, spec = type_.manual_axis_type, type_.sharding.spec
-    if manual.unreduced:
+    if is_refused(array):
         axes = tuple(sorted(manual.unreduced))
         raise ValueError(
             f"{op}: an array is unreduced over {axes}; add up its parts with "
