@@ -42,6 +42,7 @@ def pytest_addoption(parser):
     parser.addoption("--depth", choices=DEPTHS, default="quick", help=str(DEPTHS))
     parser.addoption("--examples", type=int, help="of each property test, in place of 4 or 20")
     parser.addoption("--older-python", default=sys.executable, help="runs exported functions")
+    parser.addoption("--machine-code", action="store_true", help="also run nvcc's, on the CPU")
     parser.addoption("--pretrained", action="store_true", help="also download and test distilgpt2")
 
 
@@ -66,6 +67,7 @@ def pytest_ignore_collect(collection_path, config):
     """Flax and Equinox are slow to install, so the quick depth does without them."""
     is_left_out = {
         "test_clients.py": config.getoption("--depth") == "quick",
+        "test_machine_code.py": not config.getoption("--machine-code"),
         "test_pretrained.py": not config.getoption("--pretrained"),
     }
     return is_left_out.get(collection_path.name) or None

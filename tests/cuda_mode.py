@@ -15,7 +15,6 @@ import jaxops
 from jaxops._core import cuda_library, libraries
 from jaxops._core.backends import Definition
 from jaxops._core.op import Op
-from jaxops._ops.scan.cuda import CudaScan
 
 SETTING = os.environ.get("JAXOPS_TEST_CUDA")
 IS_EMULATED = SETTING not in (None, "gpu")
@@ -35,7 +34,8 @@ def emulator():
 
 
 def turn_on():
-    cuda_library.CudaKernel.is_faster = CudaScan.is_faster = lambda *_: True
+    for kernel in cuda_library.CudaKernel.__subclasses__():
+        kernel.is_faster = lambda *_: True
     if not IS_EMULATED:
         assert jax.default_backend() == "gpu"
         assert jaxops.has_native_kernels("cuda"), cuda_library.load_failure()

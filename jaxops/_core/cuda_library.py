@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +11,10 @@ import jax
 import numpy as np
 
 from jaxops._core.backends import Kernel, Options
-from jaxops._core.libraries import open_library, register_kernels
+from jaxops._core.libraries import find_library, open_library, register_kernels
 
-WARP, _THREADS, _BYTES_PER_THREAD = 32, 256, 32  # as in csrc/cuda/sizes.h
+WARP, WORD_STEPS = 32, 16  # as in csrc/cuda/sizes.h
+_FEWEST_ELEMENTS = 1 << 12
 _LOWEST_CAPABILITY = 8, 0  # that of the PTX in csrc/cuda/CMakeLists.txt
 
 Version = tuple[int, int]
@@ -55,13 +57,27 @@ def _launch_failure(library: ctypes.CDLL, gpus: Sequence[Any]) -> str | None:
     return None
 
 
+def _loading_failure(library: ctypes.CDLL, gpus: Sequence[Any]) -> str | None:
+    """Put the code on each GPU now. At a first launch, that could deadlock beside a collective."""
+    library.jaxops_load_onto.restype = ctypes.c_char_p
+    for gpu in gpus:
+        if error := library.jaxops_load_onto(gpu.local_hardware_id):
+            return f"the {gpu.device_kind} refused them: {error.decode()}"
+    return None
+
+
 @functools.cache
 def load_failure() -> str | None:
     """Register the kernels once. Returns why they cannot run, or None."""
+    if not find_library("cuda"):
+        return (
+            "this install has none. With nvcc on the PATH, install jaxops again with "
+            "JAXOPS_CUDA=1 and pip's --no-cache-dir"
+        )
     try:
         library = open_library("cuda")
         gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
-        if failure := _launch_failure(library, gpus):
+        if failure := _launch_failure(library, gpus) or _loading_failure(library, gpus):
             return failure
         register_kernels(library, "CUDA")
     except (OSError, RuntimeError) as error:
@@ -69,17 +85,15 @@ def load_failure() -> str | None:
     return None
 
 
-def most_tiles(length: int, columns: int, dtype: np.dtype) -> int:
-    """Into how many tiles a kernel may cut sequences that lie `columns` side by side."""
-    lanes = min(WARP, 1 << max(columns - 1, 0).bit_length())
-    steps = _THREADS // lanes * _BYTES_PER_THREAD // dtype.itemsize
-    return max(1, -(-length // steps))
+def is_worth_a_launch(shape: Sequence[int], dtype: np.dtype) -> bool:
+    """XLA fuses a tiny scan into the launches around it, and float64 has no quick pass."""
+    if dtype.itemsize > 4 or any(map(jax.export.is_symbolic_dim, shape)):
+        return False
+    return math.prod(shape) >= _FEWEST_ELEMENTS
 
 
 class CudaKernel(Kernel[Options]):
+    """It is the default where `benchmarks.h200` gives it 1.5 times the portable path's speed."""
+
     def load_failure(self) -> str | None:
         return load_failure()
-
-    def is_faster(self, options: Options, *operands: Any) -> bool:
-        """A kernel is the default only where it has won on a real GPU."""
-        return False

@@ -34,7 +34,7 @@ namespace {
 
 using gpu::kThreads, gpu::kWarp;
 
-enum class Waiting { kForWarp, kForExchange, kForBlock, kFinished };
+enum class Waiting { kForWarp, kForExchange, kForVote, kForBlock, kFinished };
 
 struct Fiber {
   static constexpr size_t kStackWords = (1 << 14) + 8;  // uneven, to spread them over the cache
@@ -46,6 +46,7 @@ struct Fiber {
   void* value;
   size_t bytes;
   int lane;
+  bool vote;
 };
 
 struct Machine {
@@ -55,7 +56,7 @@ struct Machine {
   const std::function<void()>* body;
   void* scheduler;
   int thread;
-  int64_t block;
+  int block;
 };
 
 Machine& machine() {
@@ -118,18 +119,21 @@ Waiting run_warp(int warp) {
       if (lanes[lane].waiting != waiting) throw std::runtime_error("a warp diverges at a barrier");
     }
     if (waiting == Waiting::kForExchange) trade_values(lanes);
+    if (waiting == Waiting::kForVote) {
+      const bool all = std::all_of(lanes, lanes + kWarp, [](Fiber& lane) { return lane.vote; });
+      for (int lane = 0; lane < kWarp; ++lane) lanes[lane].vote = all;
+    }
     if (waiting == Waiting::kForBlock || waiting == Waiting::kFinished) return waiting;
   }
 }
 
-void run_block() {
-  constexpr int kWarps = kThreads / kWarp;
+void run_block(int warps) {
   for (Fiber& fiber : machine().fibers) reset(fiber);
-  for (int finished = 0; finished < kWarps;) {
-    for (const int warp : in_order(std::array<int, kWarps>())) {
+  for (int finished = 0; finished < warps;) {
+    for (const int warp : in_order(std::vector<int>(warps))) {
       finished += run_warp(warp) == Waiting::kFinished;
     }
-    if (finished % kWarps) throw std::runtime_error("a block diverges at a barrier");
+    if (finished % warps) throw std::runtime_error("a block diverges at a barrier");
   }
 }
 
@@ -137,7 +141,7 @@ void run_block() {
 
 void use(Schedule schedule) { machine().schedule = schedule; }
 
-void run_grid(int64_t blocks, void* shared, size_t shared_bytes,
+void run_grid(int64_t blocks, int threads, void* shared, size_t shared_bytes,
               const std::function<void()>& body) {
   Machine& m = machine();
   if (m.schedule.flaw == Schedule::kFailsToLaunch) throw std::runtime_error("the launch failed");
@@ -145,18 +149,25 @@ void run_grid(int64_t blocks, void* shared, size_t shared_bytes,
   for (const int64_t block : in_order(std::vector<int64_t>(blocks))) {
     m.block = block;
     std::memset(shared, 0xff, shared_bytes);
-    run_block();
+    run_block(threads / kWarp);
   }
 }
 
 int thread_index() { return machine().thread; }
-int64_t block_index() { return machine().block; }
+int block_index() { return machine().block; }
 
 void sync_warp() {
   if (machine().schedule.flaw != Schedule::kSkipsWarpBarriers) wait(Waiting::kForWarp);
 }
 void sync_block() {
   if (machine().schedule.flaw != Schedule::kSkipsBlockBarriers) wait(Waiting::kForBlock);
+}
+
+bool in_all_lanes(bool holds) {
+  Fiber& fiber = machine().fibers[thread_index()];
+  fiber.vote = holds;
+  wait(Waiting::kForVote);
+  return fiber.vote;
 }
 
 void exchange(void* value, size_t bytes, int lane) {

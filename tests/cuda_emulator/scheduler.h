@@ -21,12 +21,13 @@ struct Schedule {
 void use(Schedule schedule);
 
 // Calls `body` in each thread of each block. A block finds `shared` filled with NaN.
-void run_grid(int64_t blocks, void* shared, size_t shared_bytes, const std::function<void()>& body);
+void run_grid(int64_t blocks, int threads, void* shared, size_t shared_bytes, const std::function<void()>& body);
 
 int thread_index();
-int64_t block_index();
+int block_index();
 void sync_warp();
 void sync_block();
+bool in_all_lanes(bool holds);
 // Replaces `value` with the one that `lane` passes here.
 void exchange(void* value, size_t bytes, int lane);
 

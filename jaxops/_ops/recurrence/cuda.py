@@ -11,7 +11,7 @@ from jaxops._core.dtypes import compute_dtype, is_complex
 from jaxops._core.kernel_call import kernel_dtype
 from jaxops._core.sums import summed_to
 from jaxops._ops.recurrence.contract import RecurrenceOptions
-from jaxops._ops.scan.cuda import call_scan
+from jaxops._ops.scan.cuda import call_scan, wins
 
 
 def _scan(
@@ -36,6 +36,9 @@ def _scan(
 class CudaRecurrence(CudaKernel[RecurrenceOptions]):
     def supports(self, options: RecurrenceOptions, *operands: Any) -> bool:
         return not is_complex(ArrayType((), options.dtypes.promoted))
+
+    def is_faster(self, options: RecurrenceOptions, a: Array, b: Array, initial: Any) -> bool:
+        return wins(b.shape, b.shape[options.axis], options.dtypes.promoted)
 
     def partitions(self, options: RecurrenceOptions, a: Array, b: Array, initial: Any) -> bool:
         return b.ndim > 1

@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.backends import ArrayType
-from jaxops._core.cuda_library import CudaKernel, most_tiles
+from jaxops._core.cuda_library import CudaKernel, is_worth_a_launch
 from jaxops._core.dtypes import compute_dtype
 from jaxops._core.kernel_call import call_kernel
 from jaxops._core.target import current_target
+from jaxops._numerics.marks import as_words
 from jaxops._numerics.scan_axis import run_boundaries
 from jaxops._numerics.views import View
 from jaxops._ops.scan.contract import ScanOptions
@@ -20,6 +21,16 @@ from jaxops._ops.scan.kernel import ScanKernel
 from jaxops._ops.scan.partitioned import call_partitioned
 
 _FLOATS_PER_TILE = 5  # in each direction: at most two extended numbers and a flag
+_SHORTEST = 4  # XLA takes fewer steps in one launch
+
+
+def wins(shape: tuple[int, ...], length: int, dtype: np.dtype) -> bool:
+    return is_worth_a_launch(shape, dtype) and length >= _SHORTEST
+
+
+def _most_tiles(length: int, columns: int, dtype: np.dtype) -> int:
+    """By `kSteps` and the least numbers of slots, in csrc/cuda/sizes.h."""
+    return -(-length // ((16 if dtype.itemsize == 4 else 4) * (32 if columns == 1 else 8)))
 
 
 def call_scan(
@@ -33,7 +44,7 @@ def call_scan(
     first = next(iter(results.values()))
     shape, dtype = first.shape, compute_dtype(first.dtype)
     before, after = shape[:axis], shape[axis + 1 :]
-    tiles = most_tiles(shape[axis], math.prod(after), dtype)
+    tiles = _most_tiles(shape[axis], math.prod(after), dtype)
     floats = tiles * _FLOATS_PER_TILE * (1 + ("grad" in operands)) if tiles > 1 else 0
     types = {**results, "workspace": ArrayType((*before, floats, *after), dtype)}
     if current_target().is_partitioned:
@@ -47,13 +58,7 @@ def call_scan(
 
 class CudaScan(ScanKernel, CudaKernel[ScanOptions]):
     def is_faster(self, options: ScanOptions, x: Array, ids: Array | None) -> bool:
-        """Only a large `cumsum` of many long sequences has won on a GPU."""
-        if not options.monoid.is_linear or ids is not None or x.dtype.itemsize > 4:
-            return False
-        if any(map(jax.export.is_symbolic_dim, x.shape)):
-            return False
-        length = View(x.shape, options.axes).length
-        return x.size >= 1 << 24 and length >= 16 and x.size // length >= 1024
+        return wins(x.shape, View(x.shape, options.axes).length, x.dtype)
 
     def scan(
         self,
@@ -67,6 +72,8 @@ class CudaScan(ScanKernel, CudaKernel[ScanOptions]):
         operands = jax.tree.map(view.merge, arrays)
         type_ = ArrayType(operands["x"].shape, dtype)
         if ids is not None:
-            operands["boundaries"] = run_boundaries(ids, view)
+            starts = run_boundaries(ids, view).astype(np.int32)
+            with_next = starts | jnp.roll(starts, -1, view.axis) << 1
+            operands["run_starts"] = as_words(with_next, view.axis)
         flags = {"exclusive": options.exclusive, "reverse": options.reverse}
         return view.restore(call_scan(name, view.axis, operands, {key: type_}, **flags)[key])

@@ -1,7 +1,8 @@
 enable_language(CUDA)
 find_package(CUDAToolkit 12 REQUIRED)
 
-add_jaxops_library(cuda scan.cu state_space.cu handler.cc ../runtime/call.cc)
+file(GLOB kernels CONFIGURE_DEPENDS *.cu)
+add_jaxops_library(cuda ${kernels} handler.cc launches.cc ../runtime/call.cc)
 set_target_properties(cuda PROPERTIES CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF
   CUDA_VISIBILITY_PRESET hidden)
 target_link_libraries(cuda PRIVATE CUDA::cudart_static)

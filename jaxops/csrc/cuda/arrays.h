@@ -1,6 +1,7 @@
 // A call's arrays in device memory: their formats, and how an operand broadcasts.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "cuda/numbers.h"
@@ -46,10 +47,17 @@ class Strides {
     sizes_[rank_] = size, strides_[rank_++] = stride;
   }
 
+  // Whether the offset is the index times `innermost()`.
+  bool is_linear() const { return rank_ <= 1; }
+  JAXOPS_ANYWHERE int64_t innermost() const { return strides_[0]; }
+  bool are_multiples_of(int64_t size) const {
+    return std::all_of(strides_, strides_ + rank_, [size](int64_t x) { return x % size == 0; });
+  }
+
   JAXOPS_DEVICE int64_t offset(int64_t index) const {
     int64_t offset = 0;
     int axis = 0;
-    JAXOPS_DO_NOT_UNROLL
+    JAXOPS_UNROLL_BY(1)
     for (; axis < rank_ - 1; ++axis) {
       const int64_t above = index / sizes_[axis];
       offset += (index - above * sizes_[axis]) * strides_[axis];
@@ -64,94 +72,126 @@ class Strides {
   int rank_ = 0;
 };
 
+template <class V, int N>
+struct alignas(sizeof(V) * N < 16 ? sizeof(V) * N : 16) Pack {
+  JAXOPS_DEVICE V& operator[](int i) { return items[i]; }
+  JAXOPS_DEVICE V operator[](int i) const { return items[i]; }
+  V items[N];
+};
+
+// The addresses of elements that lie `stride` apart, asked for in order. Each takes one instruction.
+JAXOPS_DEVICE auto strided(char* first, int stride) {
+  return [at = opaque(first), stride](int k, int item_bytes) mutable {
+    return k ? at = opaque(at + int64_t(stride) * item_bytes) : at;
+  };
+}
+
 // An array of T. If that is float, it may be stored as a half type.
 template <class T>
 class Floats {
  public:
   Floats() = default;
   Floats(const Buffer& array, std::initializer_list<int64_t> shape)
-      : data_(array.sized(shape)), dtype_(array.dtype) {
-    if (dtype_ != kDtypeOf<T> && !(kMayBeHalf && array.is_half())) {
+      : data(static_cast<char*>(array.sized(shape))),
+        item_bytes(array.item_bytes()),
+        is_float16_(array.dtype == Dtype::kFloat16) {
+    if (array.dtype != kDtypeOf<T> && !(kMayBeHalf && array.is_half())) {
       refuse(array.name, "has the wrong dtype");
     }
   }
 
-  JAXOPS_DEVICE bool is_given() const { return dtype_ != Dtype::kOther; }
+  JAXOPS_ANYWHERE bool is_given() const { return item_bytes; }
+  JAXOPS_DEVICE bool is_half() const { return kMayBeHalf && item_bytes == 2; }
+  JAXOPS_DEVICE char* address(int64_t element) const { return data + element * item_bytes; }
 
-  // Loads those of the elements `first + k * stride` for which `k * spacing < count`, and zeros.
-  // They are left for `decode`, so that the next array's loads need not wait for these.
-  template <int K>
-  JAXOPS_DEVICE void fetch(int64_t first, int64_t stride, int spacing, int count,
-                           T (&to)[K]) const {
-    const auto from = [&](const auto* data) {
+  // Loads the element at `at(k, item bytes)` wherever `is_there(k)`, and zero elsewhere. The bits are left for
+  // `decode`, so that nothing need wait for them yet.
+  template <int K, class At, class IsThere>
+  JAXOPS_DEVICE void fetch(At at, IsThere is_there, Bits<T> (&bits)[K]) const {
+    const auto load = [&](auto stored) {
       JAXOPS_UNROLL
       for (int k = 0; k < K; ++k) {
-        to[k] = reinterpret<T>(k * spacing < count ? Bits<T>(data[first + k * stride]) : 0);
+        const char* place = at(k, sizeof(stored));
+        bits[k] = is_there(k) ? *reinterpret_cast<const decltype(stored)*>(place) : 0;
       }
     };
-    is_half() ? from(static_cast<const uint16_t*>(data_))
-              : from(static_cast<const Bits<T>*>(data_));
+    is_half() ? load(uint16_t()) : load(Bits<T>());
   }
-  template <int K>
-  JAXOPS_DEVICE void decode(T (&fetched)[K]) const {
-    if constexpr (kMayBeHalf) {
-      if (!is_half()) return;
+  // Each word of a half type holds `kEach` elements.
+  template <int kEach = 1, int K>
+  JAXOPS_DEVICE void decode(const Bits<T> (&bits)[K], T (&values)[K]) const {
+    const auto convert = [&](auto element) {
       JAXOPS_UNROLL
-      for (T& x : fetched) {
-        const uint32_t bits = reinterpret<uint32_t>(x);
-        x = dtype_ == Dtype::kFloat16 ? from_float16(bits) : reinterpret<T>(bits << 16);
-      }
-    }
-  }
-  JAXOPS_DEVICE T load(int64_t at, bool is_there) const {
-    T one[1];
-    fetch(at, 0, 1, is_there, one);
-    decode(one);
-    return one[0];
-  }
-
-  // The inverse of `fetch` and `decode`.
-  template <int K>
-  JAXOPS_DEVICE void store(int64_t first, int64_t stride, int spacing, int count,
-                           const T (&values)[K]) const {
-    const auto to = [&](auto* data, auto encode) {
-      JAXOPS_UNROLL
-      for (int k = 0; k < K; ++k) {
-        if (k * spacing < count) data[first + k * stride] = encode(values[k]);
-      }
+      for (int k = 0; k < K; ++k) values[k] = element(k, bits[k / kEach]);
     };
     if (!is_half()) {
-      to(static_cast<T*>(data_), [](T x) { return x; });
-    } else if (dtype_ == Dtype::kFloat16) {
-      to(static_cast<uint16_t*>(data_), [](float x) { return to_float16(x); });
+      convert([&](int k, Bits<T>) { return reinterpret<T>(bits[k]) * one_; });
+    } else if (is_float16_) {
+      convert([](int k, uint32_t x) { return k % kEach ? from_float16<1>(x) : from_float16<0>(x); });
     } else {
-      to(static_cast<uint16_t*>(data_), [](float x) { return to_bfloat16(x); });
+      convert([](int k, uint32_t x) { return reinterpret<float>(k % kEach ? x & ~0xffff : x << 16); });
     }
   }
-  JAXOPS_DEVICE void store(int64_t at, T value) const {
-    const T one[] = {value};
-    store(at, 0, 1, 1, one);
+  JAXOPS_DEVICE T load(const char* at, bool is_there) const {
+    Bits<T> bits[1];
+    T value[1];
+    fetch([at](int, int) { return at; }, [is_there](int) { return is_there; }, bits);
+    decode(bits, value);
+    return value[0];
   }
+
+  // For a half type, two to a word.
+  template <int K>
+  JAXOPS_DEVICE void encode(const T (&values)[K], uint32_t (&pairs)[K / 2]) const {
+    const auto convert = [&](auto pair) {
+      JAXOPS_UNROLL
+      for (int k = 0; k < K; k += 2) pairs[k / 2] = pair(values[k], values[k + 1]);
+    };
+    if (is_float16_) {
+      convert([](float x, float y) { return to_float16(x, y); });
+    } else {
+      convert([](float x, float y) { return to_bfloat16(x, y); });
+    }
+  }
+  template <int K, class At, class IsThere>
+  JAXOPS_DEVICE void store(At at, IsThere is_there, const T (&values)[K]) const {
+    const auto write = [&](auto element) {
+      JAXOPS_UNROLL
+      for (int k = 0; k < K; ++k) {
+        char* place = at(k, sizeof(element(k)));
+        if (is_there(k)) *reinterpret_cast<decltype(element(k))*>(place) = element(k);
+      }
+    };
+    if (!is_half()) return write([&](int k) { return values[k]; });
+    uint32_t pairs[K / 2];
+    encode(values, pairs);
+    write([&](int k) { return uint16_t(pairs[k / 2] >> k % 2 * 16); });
+  }
+  JAXOPS_DEVICE void store(char* at, T value) const {
+    const T pair[] = {value, value};
+    store([at](int, int) { return at; }, [](int k) { return k == 0; }, pair);
+  }
+
+  char* data = nullptr;
+  int item_bytes = 0;
 
  private:
   static constexpr bool kMayBeHalf = sizeof(T) == 4;
-
-  JAXOPS_DEVICE bool is_half() const { return kMayBeHalf && dtype_ != Dtype::kFloat32; }
-  JAXOPS_DEVICE static uint16_t to_bfloat16(float x) {
-    const uint32_t bits = reinterpret<uint32_t>(x);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
-  }
-
-  void* data_ = nullptr;
-  Dtype dtype_ = Dtype::kOther;
+  bool is_float16_ = false;
+  T one_ = 1;  // a plain copy would be made before the test, for half types too
 };
 
-struct Flags {
-  Flags() = default;
-  Flags(const Buffer& array, std::initializer_list<int64_t> shape)
-      : data(array.as<uint8_t>(shape)) {}
+// Bits that mark steps, `kWordSteps` of them to a word.
+struct Marks {
+  Marks() = default;
+  Marks(const Buffer& array, std::initializer_list<int64_t> shape)
+      : data(array.as<int32_t>(shape)) {}
 
-  const uint8_t* data = nullptr;
+  static Shape shape_for(const Shape& steps) {
+    return steps.with(steps.axis, ceil_div(steps.dims[steps.axis], kWordSteps));
+  }
+
+  const int32_t* data = nullptr;
 };
 
 // An operand has each axis of a Shape whole, or at size 1. It is read where it lies, which serves
@@ -169,7 +209,7 @@ struct Operand : Storage {
       if (axis == shape.axis) {
         step = own;
       } else {
-        (axis < shape.axis ? outer_ : inner_).add_axis(array, size, own);
+        (axis < shape.axis ? outer : inner).add_axis(array, size, own);
       }
     }
   }
@@ -177,15 +217,22 @@ struct Operand : Storage {
     return call.has_operand(name) ? Operand(call.operand(name), shape) : Operand();
   }
 
+  static Operand result(const Call& call, std::string_view name, const Shape& shape) {
+    const View view = shape.view();
+    call.result(name).sized({view.outer, view.length, view.inner});
+    return {call.result(name), shape};
+  }
+  static Operand result_if_wanted(const Call& call, std::string_view name, const Shape& shape) {
+    return call.has_result(name) ? result(call, name, shape) : Operand();
+  }
+
   // Where a sequence starts. Its elements are `step` apart.
-  JAXOPS_DEVICE int64_t start_of(int64_t outer, int64_t column) const {
-    return outer_.offset(outer) + inner_.offset(column);
+  JAXOPS_DEVICE int64_t start_of(int64_t row, int64_t column) const {
+    return outer.offset(row) + inner.offset(column);
   }
 
   int64_t step = 0;
-
- private:
-  Strides outer_, inner_;
+  Strides outer, inner;
 };
 
 }  // namespace jaxops::gpu

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include "cuda/launches.h"
+
 namespace jaxops {
 
 struct Cuda {
@@ -30,6 +32,11 @@ extern "C" int jaxops_driver_has_cuda() {
   int version = 0;
   cudaDriverGetVersion(&version);
   return version;
+}
+
+// Why the GPU with this number cannot run the kernels, or null.
+extern "C" const char* jaxops_load_onto(int device) {
+  return jaxops::gpu::DeviceCode::load_all(device);
 }
 
 // The GPUs that the library has machine code for, such as "sm_80,sm_90".

@@ -1,8 +1,8 @@
-// The arithmetic of the scans.
+// The arithmetic of the scans, with care for every range. `quick.h` has shortcuts to the same.
 //
 // A monoid says what some consecutive steps do to a sequence: `none` is no steps, `then` appends
 // more, and a rule's `advance` appends one. A gradient is a scan of a second monoid, the Carry, run
-// backwards: `retreat` appends one step to it, using the Residual that `advance` left there.
+// backwards: `admit` adds the gradient of one result to it, and `retreat` takes it back over a step.
 #pragma once
 
 #include "cuda/numbers.h"
@@ -15,29 +15,11 @@ struct Affine {
   Number gain, offset;
 
   JAXOPS_DEVICE static Affine none() { return {Number::one(), Number::zero()}; }
-  JAXOPS_DEVICE Affine step(Number gate, Number input) const {
-    return {gate.times(gain), gate.times_plus(offset, input)};
-  }
   JAXOPS_DEVICE Affine normalized() const { return {gain.normalized(), offset.normalized()}; }
   JAXOPS_DEVICE Affine then(Affine later) const {
-    return step(later.gain, later.offset).normalized();
+    return {later.gain.times(gain), later.gain.times_plus(offset, later.offset)};
   }
-
-  // A step of a gradient. Returns its adjoint.
-  JAXOPS_DEVICE Number retreat(Number gate, Number source) {
-    const Number adjoint = offset.plus(source);
-    *this = {gate.times(gain), gate.times(adjoint)};
-    return adjoint;
-  }
-};
-
-template <class Number>
-struct Total {
-  Number sum;
-
-  JAXOPS_DEVICE static Total none() { return {Number::zero()}; }
-  JAXOPS_DEVICE Total normalized() const { return {sum.normalized()}; }
-  JAXOPS_DEVICE Total then(Total later) const { return {sum.plus(later.sum).normalized()}; }
+  JAXOPS_DEVICE Affine times(Number gate) const { return {gate.times(gain), gate.times(offset)}; }
 };
 
 // The defaults of the rules, each of which binds a monoid to the arrays of one op.
@@ -46,18 +28,26 @@ struct Rule {
   using T = T_;
   static constexpr int kInputs = 1;
   static constexpr const char *kInputNames[] = {"x"}, *kGradientNames[] = {"dx"};
-  static constexpr bool kHasInitial = false;
+  static constexpr bool kHasInitial = false, kGradientIsReversed = false;
   static constexpr bool kCarryNeedsStates = false;  // the gradients always do
 };
 
 // Its gradient is the same scan, the other way round.
 template <class T>
 struct RunningSum : Rule<T> {
+  static constexpr bool kGradientIsReversed = true;
   using Number = std::conditional_t<sizeof(T) == 4, Plain<double>, Extended<double>>;
-  using Monoid = Total<Number>;
+  struct Monoid {
+    Number sum;
+    JAXOPS_DEVICE static Monoid none() { return {Number::zero()}; }
+    JAXOPS_DEVICE Monoid normalized() const { return {sum.normalized()}; }
+    JAXOPS_DEVICE Monoid then(Monoid later) const { return {sum.plus(later.sum)}; }
+  };
+  using Carry = Monoid;
 
-  JAXOPS_DEVICE static void advance(Monoid& state, const T* x) {
-    state.sum = state.sum.plus(Number::of(*x));
+  JAXOPS_DEVICE static T padding(int) { return 0; }  // an input that changes nothing
+  JAXOPS_DEVICE static Monoid advance(Monoid state, const T* x) {
+    return state.then({Number::of(*x)});
   }
   JAXOPS_DEVICE static T value(Monoid state) { return state.sum.value(); }
 };
@@ -70,21 +60,21 @@ struct RunningProduct : Rule<T> {
     Number product;
     JAXOPS_DEVICE static Monoid none() { return {Number::one()}; }
     JAXOPS_DEVICE Monoid normalized() const { return {product.normalized()}; }
-    JAXOPS_DEVICE Monoid then(Monoid later) const {
-      return {later.product.times_or_zero(product).normalized()};
-    }
+    JAXOPS_DEVICE Monoid then(Monoid later) const { return {later.product.times_or_zero(product)}; }
   };
   using Carry = Affine<Number>;
-  using Residual = Number;  // the product before this step
 
-  JAXOPS_DEVICE static Residual advance(Monoid& state, const T* x) {
-    const Number before = state.product;
-    state.product = Number::lasting(*x).times_or_zero(before);
-    return before;
+  JAXOPS_DEVICE static T padding(int) { return 1; }
+  JAXOPS_DEVICE static Monoid advance(Monoid state, const T* x) {
+    return state.then({Number::lasting(*x)});
   }
   JAXOPS_DEVICE static T value(Monoid state) { return state.product.value(); }
-  JAXOPS_DEVICE static void retreat(Carry& carry, Residual before, const T* x, T grad, T* dx) {
-    *dx = before.times_or_zero(carry.retreat(Number::lasting(*x), Number::lasting(grad))).value();
+  JAXOPS_DEVICE static Carry admit(Carry carry, Monoid, T grad) {
+    return {carry.gain, carry.offset.plus(Number::lasting(grad))};
+  }
+  JAXOPS_DEVICE static Carry retreat(Carry carry, Monoid before, const T* x, T* dx) {
+    *dx = before.product.times_or_zero(carry.offset).value();
+    return carry.times(Number::lasting(*x));
   }
 };
 
@@ -92,11 +82,8 @@ template <class T>
 struct RunningLogSumExp : Rule<T> {
   using Number = Extended<T>;
   static constexpr bool kCarryNeedsStates = true;
-  struct Residual {
-    T peak, weight, total;  // the weights are those of this step and of all so far
-  };
   JAXOPS_DEVICE static T share_between(T a, T b) {
-    return std::exp(a == b ? 0 : -std::fabs(a - b));
+    return exp_in_units(a == b ? 0 : -std::fabs(a - b) * kExpUnits<T>);
   }
 
   // The sum of exp(x - peak), less the 1 of the peak so that log1p can keep what is far below it.
@@ -105,17 +92,11 @@ struct RunningLogSumExp : Rule<T> {
     // A finite start makes -inf weigh nothing, with no test for it.
     JAXOPS_DEVICE static Monoid none() { return {kLowest<T>, -1}; }
     JAXOPS_DEVICE Monoid normalized() const { return *this; }
-    JAXOPS_DEVICE Residual absorb(Monoid later) {
+    JAXOPS_DEVICE Monoid then(Monoid later) const {
       const T share = share_between(peak, later.peak);
       const bool rises = later.peak > peak;
-      rest = (rises ? later.rest : rest) + ((rises ? rest : later.rest) + 1) * share;
-      peak = rises ? later.peak : peak;
-      return {peak, rises ? 1 : share, rest + 1};
-    }
-    JAXOPS_DEVICE Monoid then(Monoid later) const {
-      Monoid both = *this;
-      both.absorb(later);
-      return both;
+      return {rises ? later.peak : peak,
+              (rises ? later.rest : rest) + ((rises ? rest : later.rest) + 1) * share};
     }
   };
   // The sum of grad / total * exp(lowest - peak). A product of each step's decay would do as well,
@@ -125,20 +106,28 @@ struct RunningLogSumExp : Rule<T> {
     Number sum;
     JAXOPS_DEVICE static Carry none() { return {kInfinity<T>, Number::zero()}; }
     JAXOPS_DEVICE Carry normalized() const { return {lowest, sum.normalized()}; }
-    JAXOPS_DEVICE Carry joined(Carry other) const {
+    JAXOPS_DEVICE Carry then(Carry other) const {
       const Number share = Number::of(share_between(lowest, other.lowest));
       const bool falls = other.lowest < lowest;
       const Carry leading = falls ? other : *this;
       return {leading.lowest, share.times_plus(falls ? sum : other.sum, leading.sum)};
     }
-    JAXOPS_DEVICE Carry then(Carry later) const { return joined(later).normalized(); }
   };
 
-  JAXOPS_DEVICE static Residual advance(Monoid& state, const T* x) { return state.absorb({*x, 0}); }
-  JAXOPS_DEVICE static T value(Monoid state) { return state.peak + std::log1p(state.rest); }
-  JAXOPS_DEVICE static void retreat(Carry& carry, Residual step, const T*, T grad, T* dx) {
-    carry = carry.joined({step.peak, Number::lasting(step.total == 0 ? 0 : grad / step.total)});
-    *dx = Number::lasting(step.weight).times_or_zero(carry.sum).value();
+  JAXOPS_DEVICE static T padding(int) { return -kInfinity<T>; }
+  JAXOPS_DEVICE static Monoid advance(Monoid state, const T* x) {
+    const T share = share_between(state.peak, *x);
+    return *x > state.peak ? Monoid{*x, state.rest * share + share}
+                           : Monoid{state.peak, state.rest + share};
+  }
+  JAXOPS_DEVICE static T value(Monoid state) { return state.peak + log_of_one_plus(state.rest); }
+  JAXOPS_DEVICE static Carry admit(Carry carry, Monoid shown, T grad) {
+    const T total = shown.rest + 1;
+    return carry.then({shown.peak, Number::lasting(total == 0 ? 0 : grad / total)});
+  }
+  JAXOPS_DEVICE static Carry retreat(Carry carry, Monoid, const T* x, T* dx) {
+    *dx = Number::lasting(share_between(*x, carry.lowest)).times_or_zero(carry.sum).value();
+    return carry;
   }
 };
 
@@ -148,22 +137,22 @@ struct Recurrence : Rule<T> {
   using Number = Extended<T>;
   using Monoid = Affine<Number>;
   using Carry = Affine<Number>;
-  using Residual = Number;  // the state before this step
   static constexpr int kInputs = 2;
   static constexpr const char *kInputNames[] = {"a", "b"}, *kGradientNames[] = {"da", "db"};
   static constexpr bool kHasInitial = true;
 
-  JAXOPS_DEVICE static Residual advance(Monoid& state, const T* step) {
-    const Number before = state.offset;
-    state = state.step(Number::of(step[0]), Number::of(step[1]));
-    return before;
+  JAXOPS_DEVICE static T padding(int input) { return input == 0; }
+  JAXOPS_DEVICE static Monoid advance(Monoid state, const T* step) {
+    return state.then({Number::of(step[0]), Number::of(step[1])});
   }
   JAXOPS_DEVICE static T value(Monoid state) { return state.offset.value(); }
-  JAXOPS_DEVICE static void retreat(Carry& carry, Residual before, const T* step, T grad,
-                                    T* gradients) {
-    const Number adjoint = carry.retreat(Number::of(step[0]), Number::of(grad));
-    gradients[0] = adjoint.times_or_zero(before).value();
-    gradients[1] = adjoint.value();
+  JAXOPS_DEVICE static Carry admit(Carry carry, Monoid, T grad) {
+    return {carry.gain, carry.offset.plus(Number::of(grad))};
+  }
+  JAXOPS_DEVICE static Carry retreat(Carry carry, Monoid before, const T* step, T* gradients) {
+    gradients[0] = carry.offset.times_or_zero(before.offset).value();
+    gradients[1] = carry.offset.value();
+    return carry.times(Number::of(step[0]));
   }
 };
 

@@ -16,27 +16,37 @@ JAXOPS_DEVICE To reinterpret(From from) {
   return to;
 }
 
+// `exp(x)` is `exp_in_units(x * kExpUnits<T>)`.
+template <class T>
+constexpr T kExpUnits = sizeof(T) == 4 ? 1.4426950408889634 : 1;
+JAXOPS_DEVICE float exp_in_units(float x) { return quick_exp2(x); }
+JAXOPS_DEVICE double exp_in_units(double x) { return std::exp(x); }
+
+// For -1, and for 0 or more.
+JAXOPS_DEVICE double log_of_one_plus(double x) { return std::log1p(x); }
+JAXOPS_DEVICE float log_of_one_plus(float x) {
+  // A least-squares fit, within 2e-8 from 0 to 1/4.
+  const float tail = -0.49999809f + x * (0.33322456f + x * (-0.24793109f + x * (0.18231119f - x * 0.09322674f)));
+  const float of_large = quick_log2(1 + x) * 0.69314718f;
+  return std::fabs(x) < 0.25f ? x + x * (x * tail) : of_large;
+}
+
 template <class T>
 struct Plain {
   T number;
 
   JAXOPS_DEVICE static Plain of(T x) { return {x}; }
   JAXOPS_DEVICE static Plain zero() { return {0}; }
-  JAXOPS_DEVICE static Plain one() { return {1}; }
-  JAXOPS_DEVICE Plain times(Plain other) const { return {number * other.number}; }
   JAXOPS_DEVICE Plain plus(Plain other) const { return {number + other.number}; }
-  JAXOPS_DEVICE Plain times_plus(Plain earlier, Plain other) const {
-    return times(earlier).plus(other);
-  }
   JAXOPS_DEVICE Plain normalized() const { return *this; }
   JAXOPS_DEVICE T value() const { return number; }
 };
 
-// mantissa * 2^exponent. A GPU has no status flags to say when plain floats fall short, and may be
-// 64 times slower in float64, so products always run in these. They live in registers.
+// mantissa * 2^exponent. What passes from thread to thread is in these, since a GPU may be 64
+// times slower in float64.
 //
 // A zero is marked in the exponent, so it erases whatever the mantissa holds. Nothing erases a NaN
-// in the exponent. The mantissa may drift for a thread's steps, and must then be `normalized`.
+// in the exponent. The mantissa may drift for a few dozen products, and must then be `normalized`.
 template <class T>
 struct Extended {
   T mantissa, exponent;
@@ -45,14 +55,18 @@ struct Extended {
   JAXOPS_DEVICE static Extended one() { return {1, 0}; }
 
   JAXOPS_DEVICE static Extended of(T x) {
-    constexpr Bits<T> kField = Bits<T>(2 * kBias + 1) << kDigits, kOne = Bits<T>(kBias) << kDigits;
     const bool is_subnormal = std::fabs(x) < kSmallestNormal<T>;
     const auto bits = reinterpret<Bits<T>>(is_subnormal ? x * T(Bits<T>{1} << kDigits) : x);
     const Bits<T> field = bits & kField;
-    const T exponent = reinterpret<T>(field >> kDigits | reinterpret<Bits<T>>(kRounder<T>)) -
-                       (is_subnormal ? kRounder<T> + kBias + kDigits : kRounder<T> + kBias);
+    const T exponent = exponent_of(field, is_subnormal ? -kDigits : 0);
     return {field == kField ? x : reinterpret<T>((bits ^ field) | kOne),
             x == 0 ? kZeroExponent : exponent};
+  }
+  // `x * 2^shift`, where x is normal or zero.
+  JAXOPS_DEVICE static Extended of_normal(T x, int shift) {
+    const auto bits = reinterpret<Bits<T>>(x);
+    return {reinterpret<T>((bits & ~kField) | kOne),
+            x == 0 ? kZeroExponent : exponent_of(bits & kField, shift)};
   }
   // As `of`, but a NaN outlasts a zero factor.
   JAXOPS_DEVICE static Extended lasting(T x) {
@@ -87,6 +101,7 @@ struct Extended {
     const Extended part = of(mantissa);
     return is_zero() ? zero() : Extended{part.mantissa, part.exponent + exponent};
   }
+  JAXOPS_DEVICE Extended shifted(int power) const { return {mantissa, exponent + power}; }
   JAXOPS_DEVICE T value() const {
     const T first = clamped(exponent);
     return live() * power_of_two(clamped(exponent - first)) * power_of_two(first) + exponent * 0;
@@ -95,7 +110,13 @@ struct Extended {
  private:
   static constexpr int kDigits = kMantissaBits<T>, kBias = kExponentBias<T>;
   static constexpr T kZeroExponent = -1e27;
+  static constexpr Bits<T> kField = Bits<T>(2 * kBias + 1) << kDigits;
+  static constexpr Bits<T> kOne = Bits<T>(kBias) << kDigits;
 
+  JAXOPS_DEVICE static T exponent_of(Bits<T> field, int shift) {
+    return reinterpret<T>(field >> kDigits | reinterpret<Bits<T>>(kRounder<T>)) -
+           (kRounder<T> + kBias - shift);
+  }
   JAXOPS_DEVICE bool is_zero() const { return exponent < kZeroExponent / 2; }
   JAXOPS_DEVICE T live() const { return is_zero() ? 0 : mantissa; }
   JAXOPS_DEVICE static T clamped(T power) {

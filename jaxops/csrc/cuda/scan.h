@@ -2,304 +2,206 @@
 //
 // A thread folds its steps, the block scans those totals, and the thread takes its steps again from
 // what came before them. A bundle carries its sequences from tile to tile. If they are few and
-// long, each tile has a block: one launch finds the tiles' totals, a small one turns those into
+// long, each tile has a bundle: one launch finds the tiles' totals, a small one turns those into
 // carries, and a last one writes the results.
 #pragma once
 
-#include "cuda/block_scan.h"
-#include "cuda/monoids.h"
-#include "cuda/tile_access.h"
+#include "cuda/scan_problem.h"
 
 namespace jaxops::gpu {
 
-// What the two passes have in common.
-template <class R>
-struct Scan {
-  using T = typename R::T;
+template <class R, Variant kVariant>
+struct Forward {
+  using Thread = ScanThread<R, kForwards, kVariant>;
+  using Problem = typename Thread::Problem;
+  static constexpr int kBlockThreads = kThreads, K = Thread::K;
+  static constexpr int kResidentBlocks = Thread::kIsQuick ? kResidentScans[Thread::kReads] : 2;
+  using Shared = typename Thread::Shared;
+
+  static void queue(const Call& call, const Problem& problem) {
+    if (problem.tiling.is_split) {
+      Forward totals{problem};
+      totals.problem.finds_states = true;
+      launch(call, problem.tiling.blocks(), totals);
+      CarryScans<typename R::Monoid, typename R::Carry>::queue(call, problem.states, {});
+    }
+    launch(call, problem.tiling.blocks(), Forward{problem});
+  }
+
+  JAXOPS_DEVICE void run(Shared& shared) const {
+    Thread thread(problem, shared);
+    const Place& place = thread.place;
+    JAXOPS_UNROLL_BY(1)
+    for (int turn = 1; turn <= problem.tiling.own_tiles; ++turn) {
+      thread.take_fetched(place.tile + turn - 1, false);
+      if (turn < problem.tiling.own_tiles) thread.fetch(turn, false);
+      const auto before = thread.scan_states();
+      if (problem.finds_states) return thread.save_state(place.tile);
+      write_values(thread, before);
+    }
+  }
+
+  Problem problem;
+
+ private:
+  JAXOPS_DEVICE void write_values(const Thread& thread, typename R::Monoid state) const {
+    if constexpr (Thread::kIsQuick) {
+      OwnSteps values;
+      const bool is_sure = thread.quick.values(thread.x, thread.starts, thread.exclusive(), state, values);
+      thread.store(0, values);
+      sync_warp();  // another lane may have stored what this one is to replace
+      if (is_sure) return;
+    }
+    state = state.normalized();
+    JAXOPS_UNROLL_BY(Thread::kCarefulUnrolling)
+    for (int k = 0; k < K; ++k) {
+      const auto before = thread.restarted(state, k);
+      state = R::advance(before, thread.step(k).items);
+      thread.store(0, k, R::value(thread.exclusive() ? before : state));
+    }
+  }
+};
+
+// A first sweep saves the state before each tile. The second takes them from the last to the first.
+template <class R, Variant kVariant>
+struct Backward {
+  using Thread = ScanThread<R, kBackwards, kVariant>;
+  using Problem = typename Thread::Problem;
   using Monoid = typename R::Monoid;
-  using ForwardScan = BlockScan<Monoid, kForwards>;
-  static constexpr int K = kSteps<T>;
-
-  Scan(const Call& call, const Shape& shape, Workspace& workspace)
-      : tiling(Tiling::plan(shape.view(), K, true)),
-        initial(Operand<Floats<T>>::if_given(call, "initial", shape.with(shape.axis, 1))),
-        boundaries(Operand<Flags>::if_given(call, "boundaries", shape)),
-        states(workspace.spans<Monoid>(tiling.outer, tiling.tiles, tiling.inner)),
-        exclusive(call.option<bool>("exclusive")),
-        reverse(call.option<bool>("reverse")) {
-    for (int i = 0; i < R::kInputs; ++i) inputs[i] = {call.operand(R::kInputNames[i]), shape};
-  }
-
-  Floats<T> result(const Call& call, std::string_view name) const {
-    return {call.result(name), {tiling.outer, tiling.length, tiling.inner}};
-  }
-
-  // A thread's steps of one tile.
-  struct Steps {
-    T inputs[R::kInputs][K];
-    unsigned starts;  // bit k: a run starts at step k, which goes up to K. So does the padding.
-
-    struct One {
-      T inputs[R::kInputs];
-    };
-    JAXOPS_DEVICE One operator[](int k) const {
-      One step;
-      JAXOPS_UNROLL
-      for (int i = 0; i < R::kInputs; ++i) step.inputs[i] = inputs[i][k];
-      return step;
-    }
-    JAXOPS_DEVICE void restart_at(int k, Span<Monoid>& state) const {
-      if (starts >> k & 1) state = Span<Monoid>::restart();
-    }
-    JAXOPS_DEVICE Span<Monoid> total() const {
-      auto total = Span<Monoid>::none();
-      JAXOPS_UNROLL
-      for (int k = 0; k < K; ++k) {
-        restart_at(k, total);
-        R::advance(total.monoid, (*this)[k].inputs);
-      }
-      return total.normalized();
-    }
-  };
-
-  template <class Storage>
-  JAXOPS_DEVICE Cursor cursor(const Place& place, const Operand<Storage>& operand) const {
-    return Cursor::of(operand.start_of(place.outer, place.column), operand.step, tiling.length,
-                      reverse);
-  }
-  JAXOPS_DEVICE Cursor result_cursor(const Place& place) const {
-    const int64_t start = place.outer * tiling.length * tiling.inner + place.column;
-    return Cursor::of(start, tiling.inner, tiling.length, reverse);
-  }
-
-  JAXOPS_DEVICE Steps read(const Place& place, int64_t first, TileAccess<T>& access) const {
-    Steps steps;
-    JAXOPS_UNROLL
-    for (int i = 0; i < R::kInputs; ++i) {
-      access.fetch(place, inputs[i], cursor(place, inputs[i]), first, steps.inputs[i]);
-    }
-    const int count = place.steps_from(first);
-    steps.starts = count > K ? 0 : ~0u << count;
-    if (boundaries.data) {
-      // A boundary marks the lowest index of a run. In reverse, the next step starts one.
-      const Cursor marks = cursor(place, boundaries);
-      JAXOPS_UNROLL
-      for (int k = 0; k <= K; ++k) {
-        if (k < count && first + k > 0) {
-          steps.starts |= unsigned(boundaries.data[marks.at(first + k - reverse)] != 0) << k;
-        }
-      }
-    }
-    JAXOPS_UNROLL
-    for (int i = 0; i < R::kInputs; ++i) access.arrange(place, inputs[i], steps.inputs[i]);
-    return steps;
-  }
-
-  JAXOPS_DEVICE Span<Monoid>& saved(const Place& place, int64_t tile) const {
-    return states.at(place.outer, tile, place.column);
-  }
-  JAXOPS_DEVICE static bool keeps_states(const Place& place) {
-    return place.is_active && ForwardScan::keeps_carry(place);
-  }
-  // The carry into a tile. For any but the first, the tiles before it must have been saved.
-  JAXOPS_DEVICE Span<Monoid> state_before(const Place& place, int64_t tile) const {
-    auto state = Span<Monoid>::none();
-    if constexpr (R::kHasInitial) {
-      if (initial.is_given()) {
-        const int64_t at = initial.start_of(place.outer, place.column);
-        state.monoid.offset = R::Number::of(initial.load(at, place.is_active));
-      }
-    }
-    return tile > 0 && keeps_states(place) ? state.then(saved(place, tile)) : state;
-  }
-
-  Tiling tiling;
-  Operand<Floats<T>> inputs[R::kInputs], initial;
-  Operand<Flags> boundaries;
-  TileSpans<Monoid> states;
-  bool exclusive, reverse;
-  bool finds_totals = false;
-};
-
-template <class R>
-struct Forward : Scan<R> {
-  using Base = Scan<R>;
-  using Base::K, Base::tiling, Base::finds_totals;
-  using typename Base::Monoid, typename Base::T;
-  static constexpr int kResidentBlocks = sizeof(T) == 4 ? 3 : 2;
-  struct Shared {
-    TileAccess<T> access;
-    typename Base::ForwardScan scan;
-  };
-
-  explicit Forward(const Base& scan) : Base(scan) {}
-
-  static void call(const Call& call) {
-    Workspace workspace(call);
-    const Shape shape(call.result("value"), call.option<int64_t>("trailing"));
-    Forward scan(Base(call, shape, workspace));
-    scan.value = scan.result(call, "value");
-    if (scan.tiling.is_split) save_states(call, scan);
-    launch(call, scan.tiling.blocks(), scan);
-  }
-
-  static void save_states(const Call& call, const Base& scan) {
-    Forward totals(scan);
-    totals.finds_totals = true;
-    launch(call, scan.tiling.blocks(), totals);
-    totals_to_carries(call, scan.states);
-  }
-
-  JAXOPS_DEVICE void run(Shared& shared) const {
-    const Place place(tiling);
-    auto carry = finds_totals ? Span<Monoid>::none() : this->state_before(place, place.tile);
-    for (int64_t tile = place.tile; tile < place.end_tile(); ++tile) {
-      const int64_t first = place.first_step(tile, K);
-      const auto steps = this->read(place, first, shared.access);
-      Span<Monoid> state = shared.scan.before(place, steps.total(), carry);
-      if (finds_totals) {
-        if (this->keeps_states(place)) this->saved(place, tile) = carry;
-        return;
-      }
-      T values[K];
-      JAXOPS_UNROLL
-      for (int k = 0; k < K; ++k) {
-        steps.restart_at(k, state);
-        const Monoid before = state.monoid;
-        R::advance(state.monoid, steps[k].inputs);
-        values[k] = R::value(this->exclusive ? before : state.monoid);
-      }
-      shared.access.store(place, value, this->result_cursor(place), first, values);
-    }
-  }
-
-  Floats<T> value;
-};
-
-// Saves the state before each tile, and takes the tiles from the last to the first.
-template <class R>
-struct Backward : Scan<R> {
-  using Base = Scan<R>;
-  using Base::K, Base::tiling, Base::finds_totals;
-  using typename Base::Monoid, typename Base::T, typename Base::Steps;
-  static constexpr int kResidentBlocks = sizeof(T) == 4 ? 2 : 1;
   using Carry = typename R::Carry;
-  using BackwardScan = BlockScan<Carry, kBackwards>;
-  struct Shared {
-    TileAccess<T> access;
-    typename Base::ForwardScan states;
-    BackwardScan carries;
-  };
+  using Carries = typename Thread::Carries;
+  using BackwardScan = BlockScan<Carries, kBackwards>;
+  static constexpr int kBlockThreads = kThreads, K = Thread::K;
+  static constexpr int kResidentBlocks = Thread::kIsQuick ? kResidentScans[Thread::kReads] : 1;
+  using Shared = typename Thread::Shared;
 
-  Backward(const Call& call, const Shape& shape, Workspace workspace)
-      : Base(call, shape, workspace),
-        grad(call.operand("grad"), shape),
-        carries(workspace.spans<Carry>(tiling.outer, tiling.tiles, tiling.inner)) {
-    for (int i = 0; i < R::kInputs; ++i) gradients[i] = this->result(call, R::kGradientNames[i]);
-    if (call.has_result("dinitial")) {
-      dinitial = {call.result("dinitial"), {tiling.outer, tiling.inner}};
+  static void queue(const Call& call, const Problem& problem) {
+    const auto find = [&](bool states, bool carries) {
+      Backward totals{problem};
+      totals.problem.finds_states = states, totals.problem.finds_carries = carries;
+      launch(call, problem.tiling.blocks(), totals);
+      CarryScans<Monoid, Carry>::queue(call, states ? problem.states : TileSpans<Monoid>{},
+                                       carries ? problem.carries : TileSpans<Carry>{});
+    };
+    if (problem.tiling.is_split) {
+      find(true, !R::kCarryNeedsStates);
+      if (R::kCarryNeedsStates) find(false, true);
     }
-  }
-
-  static void call(const Call& call) {
-    const Shape shape(call.result(R::kGradientNames[0]), call.option<int64_t>("trailing"));
-    const Backward scan(call, shape, Workspace(call));
-    if (scan.tiling.is_split) {
-      // If it can, one launch finds the totals of both directions.
-      Backward totals = scan;
-      totals.finds_totals = true;
-      if (R::kCarryNeedsStates) Forward<R>::save_states(call, scan);
-      launch(call, scan.tiling.blocks(), totals);
-      if (!R::kCarryNeedsStates) totals_to_carries(call, scan.states);
-      totals_to_carries(call, scan.carries);
-    }
-    launch(call, scan.tiling.blocks(), scan);
+    launch(call, problem.tiling.blocks(), Backward{problem});
   }
 
   JAXOPS_DEVICE void run(Shared& shared) const {
-    const Place place(tiling);
-    auto carry = Span<Carry>::none();
-    if (!tiling.is_split) {
-      save_states(place, shared);
-    } else if (!finds_totals && keeps_carries(place)) {
-      carry = saved_carry(place);
+    Thread thread(problem, shared);
+    const Place& place = thread.place;
+    const int sweep = problem.tiling.own_tiles - 1;
+    const auto tile_at = [&](int turn) { return place.tile + (turn < sweep ? turn : 2 * sweep - turn); };
+    Carries& carry = thread.kept.carry;
+    carry = first_carry(place);
+    JAXOPS_UNROLL_BY(1)
+    for (int turn = 0; turn <= 2 * sweep; ++turn) {
+      thread.take_fetched(tile_at(turn), thread.goes_back(turn));
+      if (turn < 2 * sweep) thread.fetch(tile_at(turn + 1), thread.goes_back(turn + 1));
+      if (turn < sweep) thread.save_state(turn);
+      const Monoid before = thread.scan_states();
+      if (problem.finds_states) thread.save_state(place.tile);
+      if (!thread.goes_back(turn)) continue;
+      thread.wait_for_grad();
+      const bool needs_state = turn < 2 * sweep && thread.keeps_states();
+      const auto next_state = needs_state ? thread.saved_state(tile_at(turn + 1)) : Thread::States::none();
+      const Carry later = BackwardScan::before(place, thread.exchange, carry_total(thread, before), carry).monoid;
+      thread.kept.state = next_state;
+      if (!problem.finds_carries) write_gradients(thread, before, later);
     }
-    for (int64_t tile = place.end_tile() - 1; tile >= place.tile; --tile) {
-      take_tile(place, tile, shared, carry);
-    }
-    if (!keeps_carries(place)) return;
-    if (finds_totals) {
-      saved_carry(place) = carry;
-    } else if constexpr (R::kHasInitial) {
-      if (!dinitial.is_given() || place.tile > 0) return;
-      dinitial.store(place.outer * tiling.inner + place.column, carry.monoid.offset.value());
+    if (problem.finds_carries || problem.dinitial.is_given()) {
+      write_last_carry(Place(problem.tiling, opaque(block_index())), carry);  // no registers held it
     }
   }
 
-  Operand<Floats<T>> grad;
-  Floats<T> gradients[R::kInputs], dinitial;
-  TileSpans<Carry> carries;  // from the last tile to the first
+  Problem problem;
 
  private:
   JAXOPS_DEVICE static bool keeps_carries(const Place& place) {
     return place.is_active && BackwardScan::keeps_carry(place);
   }
   JAXOPS_DEVICE Span<Carry>& saved_carry(const Place& place) const {
-    return carries.at(place.outer, tiling.tiles - 1 - place.tile, place.column);
+    return problem.carries.at(place.outer, problem.tiling.tiles - 1 - place.tile, place.column);
   }
-
-  // The thread that saves a state is the one that reads it.
-  JAXOPS_DEVICE void save_states(const Place& place, Shared& shared) const {
-    auto state = Span<Monoid>::none();
-    for (int64_t tile = 1; tile < tiling.tiles; ++tile) {
-      const Steps steps = this->read(place, place.first_step(tile - 1, K), shared.access);
-      shared.states.before(place, steps.total(), state);
-      if (this->keeps_states(place)) this->saved(place, tile) = state;
+  JAXOPS_DEVICE Carries first_carry(const Place& place) const {
+    const bool has_one = problem.tiling.is_split && !problem.finds_states && !problem.finds_carries;
+    return Carries::of(has_one && keeps_carries(place) ? saved_carry(place).monoid : Carry::none(), false);
+  }
+  JAXOPS_DEVICE void write_last_carry(const Place& place, Carries carry) const {
+    if (!keeps_carries(place)) return;
+    if (problem.finds_carries) {
+      saved_carry(place) = {carry.monoid, carry.restarts};
+    } else if constexpr (R::kHasInitial) {
+      const auto& dinitial = problem.dinitial;
+      if (place.tile > 0) return;
+      dinitial.store(dinitial.address(place.outer * problem.tiling.inner + place.column),
+                     carry.monoid.offset.value());
     }
   }
 
-  JAXOPS_DEVICE void take_tile(const Place& place, int64_t tile, Shared& shared,
-                               Span<Carry>& carry) const {
-    // An exclusive scan shows a step in the next result, and the last of a run in none.
-    const int64_t first = place.first_step(tile, K);
-    T grads[K];
-    shared.access.fetch(place, grad, this->cursor(place, grad), first + this->exclusive, grads);
-    const Steps steps = this->read(place, first, shared.access);
-    shared.access.arrange(place, grad, grads);
-    const unsigned ends = steps.starts >> 1, unused = this->exclusive ? ends : 0;
-
-    const bool saves_total = finds_totals && !R::kCarryNeedsStates;
-    auto tile_state = saves_total ? Span<Monoid>::none() : this->state_before(place, tile);
-    Span<Monoid> state = shared.states.before(place, steps.total(), tile_state);
-    if (saves_total && this->keeps_states(place)) this->saved(place, tile) = tile_state;
-    typename R::Residual residuals[K];
-    JAXOPS_UNROLL
-    for (int k = 0; k < K; ++k) {
-      steps.restart_at(k, state);
-      residuals[k] = R::advance(state.monoid, steps[k].inputs);
+  JAXOPS_DEVICE Carries carry_total(Thread& thread, Monoid before) const {
+    Carry total;
+    bool is_sure = false;
+    if constexpr (Thread::kIsQuick) {
+      is_sure = thread.quick.carry_total(thread.x, thread.starts, thread.exclusive(), before, total);
     }
+    if (!is_sure) total = retreat<false>(thread, before, Carry::none()).normalized();
+    return Carries::of(total, thread.starts.bits >> 1);
+  }
 
-    T results[R::kInputs][K];
-    const auto retreat = [&](Span<Carry> later) {
+  JAXOPS_DEVICE void write_gradients(const Thread& thread, Monoid before, Carry later) const {
+    if constexpr (Thread::kIsQuick) {
+      OwnSteps gradients[R::kInputs];
+      const bool is_sure = thread.quick.gradients(thread.x, thread.starts, thread.exclusive(), before, later, gradients);
       JAXOPS_UNROLL
-      for (int k = K - 1; k >= 0; --k) {
-        if (ends >> k & 1) later = Span<Carry>::restart();
-        T of_step[R::kInputs];
-        R::retreat(later.monoid, residuals[k], steps[k].inputs, grads[k], of_step);
-        JAXOPS_UNROLL
-        for (int i = 0; i < R::kInputs; ++i) results[i][k] = unused >> k & 1 ? 0 : of_step[i];
-        if (unused >> k & 1) later = Span<Carry>::restart();
-      }
-      return later.normalized();
-    };
-    const Span<Carry> later = shared.carries.before(place, retreat(Span<Carry>::none()), carry);
-    if (finds_totals) return;
-    retreat(later);
-    JAXOPS_UNROLL
-    for (int i = 0; i < R::kInputs; ++i) {
-      shared.access.store(place, gradients[i], this->result_cursor(place), first, results[i]);
+      for (int i = 0; i < R::kInputs; ++i) thread.store(i, gradients[i]);
+      sync_warp();  // another lane may have stored what this one is to replace
+      if (is_sure) return;
     }
+    retreat<true>(thread, before, later.normalized());
+  }
+
+  // The careful pass. It finds each state anew, and so holds none.
+  template <bool kWrites>
+  JAXOPS_DEVICE Carry retreat(const Thread& thread, Monoid first, Carry carry) const {
+    first = first.normalized();
+    JAXOPS_UNROLL_BY(Thread::kCarefulUnrolling)
+    for (int k = K - 1; k >= 0; --k) {
+      if (!thread.has(k)) continue;
+      const auto step = thread.step(k);
+      const auto grad = step[R::kInputs];
+      const Monoid before = kWrites || R::kCarryNeedsStates ? thread.restarted(thread.advance(first, k), k) : first;
+      if (thread.starts.after(k)) carry = Carry::none();
+      if (!thread.exclusive()) carry = R::admit(carry, R::advance(before, step.items), grad);
+      // An exclusive scan shows a step in the next result, and the last of a run in none.
+      const bool is_shown = !thread.exclusive() || !(thread.starts.after(k) || thread.ends_sequence(k));
+      typename R::T gradients[R::kInputs] = {};
+      carry = is_shown ? R::retreat(carry, before, step.items, gradients) : Carry::none();
+      if (thread.exclusive()) carry = R::admit(carry, before, grad);
+      JAXOPS_UNROLL
+      for (int i = 0; kWrites && i < R::kInputs; ++i) thread.store(i, k, gradients[i]);
+    }
+    return carry;
   }
 };
+
+// The kernel of a pass.
+template <template <class, Variant> class Pass, template <class> class RuleFor>
+void scan_kernel(const Call& call) {
+  if (call.has_array_of(Dtype::kFloat64)) {
+    using InDoubles = Pass<RuleFor<double>, kGeneral>;
+    return InDoubles::queue(call, typename InDoubles::Problem(call));
+  }
+  using R = RuleFor<float>;
+  const typename Pass<R, kGeneral>::Problem problem(call);
+  if (problem.variant() == kPlain) return Pass<R, kPlain>::queue(call, problem);
+  if constexpr (R::kGradientIsReversed) {
+    if (problem.variant() == kReversed) return Pass<R, kReversed>::queue(call, problem);
+  }
+  Pass<R, kGeneral>::queue(call, problem);
+}
 
 }  // namespace jaxops::gpu

@@ -1,4 +1,5 @@
-// The shape of every launch. `_core/cuda_library.py` sizes the workspaces by the same numbers.
+// The sizes of every launch. None has been tuned on a GPU: each comes from `benchmarks.h200`.
+// `_core/cuda_library.py` sizes the working memory by those that say so.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +9,23 @@
 namespace jaxops::gpu {
 
 constexpr int kWarpBits = 5, kWarp = 1 << kWarpBits;
-constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits;
 
-// The consecutive steps that a thread holds in registers.
+// The scans. A thread holds `kSteps` consecutive steps, which share the cost of the block's scan.
+constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits;
 template <class T>
-constexpr int kSteps = 32 / sizeof(T);
+constexpr int kSteps = sizeof(T) == 4 ? 16 : 4;
+// A sequence of several tiles has at least so many threads, which bounds its working memory.
+constexpr int kLeastRowSlots = 32, kLeastColumnSlots = 8;
+// The blocks on a multiprocessor, which share its registers. By the arrays that a pass reads.
+constexpr int kResidentScans[] = {0, 3, 2, 2};
+
+// The selective scan, whose Python knows all of these. A block takes `kWarp` channels.
+constexpr int kOwnStates = 4, kBlockStates = 16;
+template <class T>
+constexpr int kTileSteps = sizeof(T) == 4 ? 16 : 8;  // the backward pass holds their states
+
+// Bits that mark steps come in one word for so many.
+constexpr int kWordSteps = 16;
 
 inline bool has_blocks(int64_t blocks) {
   if (blocks > INT32_MAX) refuse("the data", "needs more blocks than a launch can have");

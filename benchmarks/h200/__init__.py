@@ -1,0 +1,1 @@
+"""A model of an H200, which runs the CUDA kernels' own machine code on a CPU."""

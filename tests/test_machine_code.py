@@ -1,0 +1,93 @@
+"""Runs what nvcc makes of the CUDA kernels, in the model of an H200. `--machine-code` turns it on."""
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.h200.cases import OPS, Case, uniform
+from benchmarks.h200.launches import library_of
+from benchmarks.h200.machine_code import functions_in
+from benchmarks.h200.programs import estimates_of, results_of
+from tests import plain_ops
+from tests.helpers import assert_close
+
+TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 1e-2, "float16": 2e-3}
+# Rows that are split, and that are not; columns; short rows; and float64.
+LAYOUTS = [
+    ((1, 30_000), 1, "float32"),
+    ((3, 1001), 1, "float16"),
+    ((16, 520), 1, "bfloat16"),
+    ((2, 300, 37), 1, "bfloat16"),
+    ((700, 5), 1, "float32"),
+    ((9000, 1), 0, "float64"),
+]
+STATE_SPACES = [((1, 200, 33, 5), "float32"), ((2, 21, 3, 17), "bfloat16"), ((1, 200, 2, 16), "float64")]
+
+
+def in_float64(case, arrays, options):
+    grad, *arrays = (x if x.dtype == np.int32 else np.float64(x) for x in arrays)
+    count = len(arrays) - case.op.startswith("segment")
+    options = options if case.op == "selective_scan" else options | {"axis": case.axis}
+    plain = getattr(plain_ops, case.op)
+
+    @jax.jit
+    def run(*floats):
+        result, pull = jax.vjp(lambda *xs: plain(*xs, *arrays[count:], **options), *floats)
+        return [result, *pull(grad)]
+
+    return run(*arrays[:count])
+
+
+def check(case, launched, **options):
+    arrays = case.arrays()
+    if case.op.endswith("cumprod"):  # or every product would soon be zero
+        arrays[1] = uniform(case.shape, case.dtype, 0.99, 1.01)
+    if case.op.endswith(("cumprod", "recurrence")) and case.dtype == "float32":
+        np.moveaxis(arrays[1], case.axis, -1)[..., 1:3] = 2.0**-40, 2.0**40  # for the careful pass
+    results = results_of(case.function(**options), arrays, launched)
+    expected = in_float64(case, arrays, options)
+    assert_close(list(map(np.float64, results)), expected, TOLERANCES[case.dtype])
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if not op.startswith("segment")])
+def test_every_kernel_against_float64(op, x64):
+    launched = set[str]()
+    if op == "selective_scan":
+        for shape, dtype in STATE_SPACES:
+            check(Case(op, shape, 1, dtype), launched)
+    else:
+        for turn, layout in enumerate(LAYOUTS):
+            options = {"reverse": turn % 2 == 1}
+            if op != "linear_recurrence":
+                options["exclusive"] = turn % 3 == 1
+                check(Case(f"segment_{op}", *layout), launched, **options)
+            check(Case(op, *layout), launched, **options)
+    assert launched == set(functions_in(library_of(f"cuda_{op}")))
+
+
+def instructions(case, arrays):
+    return sum(each.instructions for _, each in estimates_of(case.function(), arrays))
+
+
+@pytest.mark.parametrize("op", ["cumprod", "linear_recurrence"])
+def test_ordinary_data_takes_no_careful_pass(op):
+    case, rng = Case(op, (64, 4096), 1, "float32"), np.random.default_rng(0)
+    grad, gates, *inputs = case.arrays()
+
+    def sparse(x, share):
+        return np.where(rng.random(x.shape) < share, x, 0)
+
+    def cost(grad, gates, inputs):
+        return instructions(case, [np.float32(x) for x in (grad, gates, *inputs)])
+
+    usual = cost(grad, gates, inputs)
+    for kind in (
+        (grad, rng.random(case.shape), inputs),
+        (grad, gates / 1000, inputs),
+        (grad, gates + 0.04, inputs),
+        (grad, rng.standard_normal(case.shape), inputs),
+        (grad * 0, gates, [x * 0 for x in inputs]),
+        (sparse(grad, 0.02), sparse(gates, 0.95), [sparse(x, 0.02) for x in inputs]),
+    ):
+        assert cost(*kind) < 1.3 * usual
+    assert cost(grad, gates * np.nan, inputs) > 3 * usual
