@@ -29,8 +29,8 @@ def _scan(
         )
     operands = {key: x.astype(kernel_dtype(x.dtype, dtype)) for key, x in operands.items()}
     types = {key: ArrayType(t.shape, kernel_dtype(t.dtype, dtype)) for key, t in results.items()}
-    flags = {"exclusive": False, "reverse": options.reverse}
-    return call_scan(f"linear_recurrence{suffix}", options.axis, operands, types, **flags)
+    name = f"linear_recurrence{suffix}"
+    return call_scan(name, options.axis, operands, types, reverse=options.reverse)
 
 
 class CudaRecurrence(CudaKernel[RecurrenceOptions]):

@@ -49,7 +49,7 @@ class Strides {
 
   // Whether the offset is the index times `innermost()`.
   bool is_linear() const { return rank_ <= 1; }
-  JAXOPS_ANYWHERE int64_t innermost() const { return strides_[0]; }
+  int64_t innermost() const { return strides_[0]; }
   bool are_multiples_of(int64_t size) const {
     return std::all_of(strides_, strides_ + rank_, [size](int64_t x) { return x % size == 0; });
   }

@@ -28,7 +28,8 @@ struct Rule {
   using T = T_;
   static constexpr int kInputs = 1;
   static constexpr const char *kInputNames[] = {"x"}, *kGradientNames[] = {"dx"};
-  static constexpr bool kHasInitial = false, kGradientIsReversed = false;
+  static constexpr bool kHasInitial = false;  // if so, it takes no ids and is never exclusive
+  static constexpr bool kGradientIsReversed = false;
   static constexpr bool kCarryNeedsStates = false;  // the gradients always do
 };
 

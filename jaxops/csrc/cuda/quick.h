@@ -192,22 +192,41 @@ class QuickLogSumExp : public QuickByRule<R> {
   using Monoid = typename R::Monoid;
   using Carry = typename R::Carry;
 
+  // Both totals weigh each step against one peak. Rescaled at each step, their roundings would
+  // compound where the data keeps rising.
+  JAXOPS_DEVICE bool total(const OwnSteps* x, Starts starts, Monoid& total) const {
+    const auto of_last_run = [&](int k) { return (starts.bits & 0xffff) >> k > 1 ? R::padding(0) : x[0][k]; };
+    total = Monoid::none();
+    JAXOPS_UNROLL
+    for (int k = 0; k < K; ++k) total.peak = std::fmax(total.peak, of_last_run(k));
+    float below = 0;
+    JAXOPS_UNROLL
+    for (int k = 0; k < K; ++k) {
+      const float share = quick_exp2((of_last_run(k) - total.peak) * kExpUnits<float>);
+      const bool ties = of_last_run(k) == total.peak;
+      total.rest += ties, below += ties ? 0 : share;
+    }
+    total.rest += below;
+    return true;
+  }
+
   JAXOPS_DEVICE bool carry_total(const OwnSteps* x, Starts starts, bool exclusive, Monoid state,
                                  Carry& total) {
     const float first_peak = state.peak;
+    float later = 0;
     JAXOPS_UNROLL
     for (int k = 0; k < K; ++k) {
       const Monoid before = starts.at(k) ? Monoid::none() : state;
       state = R::advance(before, &x[0][k]);
       const float share = R::share_between(before.peak, x[0][k]);
-      const float sum = (exclusive ? before.rest : state.rest) + 1;
+      const Monoid shown = exclusive ? before : state;
+      const float sum = shown.rest + 1;
       shares_[k] = x[0][k] > before.peak ? -share : share;
       sources_[k] = sum == 0 ? 0 : x[1][k] * quick_reciprocal(sum);
+      const bool is_in_first_run = !(starts.bits & ((2 << k) - 2));
+      if (is_in_first_run) later += sources_[k] * R::share_between(first_peak, shown.peak);
     }
     last_peak_ = state.peak;
-    float later = 0;
-    JAXOPS_UNROLL
-    for (int k = K - 1; k >= 0; --k) retreat(k, starts, exclusive, later);
     total = {first_peak, R::Number::of(later)};
     return std::fabs(later) < kInfinity<float>;
   }

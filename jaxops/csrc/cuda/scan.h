@@ -15,7 +15,7 @@ struct Forward {
   using Thread = ScanThread<R, kForwards, kVariant>;
   using Problem = typename Thread::Problem;
   static constexpr int kBlockThreads = kThreads, K = Thread::K;
-  static constexpr int kResidentBlocks = Thread::kIsQuick ? kResidentScans[Thread::kReads] : 2;
+  static constexpr int kResidentBlocks = Thread::kReads == 1 && kVariant != kGeneral ? kResidentLightScans : kResidentScans;
   using Shared = typename Thread::Shared;
 
   static void queue(const Call& call, const Problem& problem) {
@@ -72,7 +72,7 @@ struct Backward {
   using Carries = typename Thread::Carries;
   using BackwardScan = BlockScan<Carries, kBackwards>;
   static constexpr int kBlockThreads = kThreads, K = Thread::K;
-  static constexpr int kResidentBlocks = Thread::kIsQuick ? kResidentScans[Thread::kReads] : 1;
+  static constexpr int kResidentBlocks = Thread::kIsQuick ? kResidentScans : 1;
   using Shared = typename Thread::Shared;
 
   static void queue(const Call& call, const Problem& problem) {
@@ -95,7 +95,7 @@ struct Backward {
     const Place& place = thread.place;
     const int sweep = problem.tiling.own_tiles - 1;
     const auto tile_at = [&](int turn) { return place.tile + (turn < sweep ? turn : 2 * sweep - turn); };
-    Carries& carry = thread.kept.carry;
+    Carries& carry = thread.kept().carry;
     carry = first_carry(place);
     JAXOPS_UNROLL_BY(1)
     for (int turn = 0; turn <= 2 * sweep; ++turn) {
@@ -106,11 +106,9 @@ struct Backward {
       if (problem.finds_states) thread.save_state(place.tile);
       if (!thread.goes_back(turn)) continue;
       thread.wait_for_grad();
-      const bool needs_state = turn < 2 * sweep && thread.keeps_states();
-      const auto next_state = needs_state ? thread.saved_state(tile_at(turn + 1)) : Thread::States::none();
       const Carry later = BackwardScan::before(place, thread.exchange, carry_total(thread, before), carry).monoid;
-      thread.kept.state = next_state;
-      if (!problem.finds_carries) write_gradients(thread, before, later);
+      if (problem.finds_carries) break;
+      write_gradients(thread, before, later, turn < 2 * sweep ? tile_at(turn + 1) : -1);
     }
     if (problem.finds_carries || problem.dinitial.is_given()) {
       write_last_carry(Place(problem.tiling, opaque(block_index())), carry);  // no registers held it
@@ -152,16 +150,21 @@ struct Backward {
     return Carries::of(total, thread.starts.bits >> 1);
   }
 
-  JAXOPS_DEVICE void write_gradients(const Thread& thread, Monoid before, Carry later) const {
+  // It also keeps the state before the `next` tile, if there is one.
+  JAXOPS_DEVICE void write_gradients(const Thread& thread, Monoid before, Carry later, int next) const {
+    bool is_sure = false;
+    OwnSteps gradients[R::kInputs];
     if constexpr (Thread::kIsQuick) {
-      OwnSteps gradients[R::kInputs];
-      const bool is_sure = thread.quick.gradients(thread.x, thread.starts, thread.exclusive(), before, later, gradients);
+      is_sure = thread.quick.gradients(thread.x, thread.starts, thread.exclusive(), before, later, gradients);
+    }
+    const auto state = next >= 0 && thread.keeps_states() ? thread.saved_state(next) : Thread::States::none();
+    if constexpr (Thread::kIsQuick) {
       JAXOPS_UNROLL
       for (int i = 0; i < R::kInputs; ++i) thread.store(i, gradients[i]);
       sync_warp();  // another lane may have stored what this one is to replace
-      if (is_sure) return;
     }
-    retreat<true>(thread, before, later.normalized());
+    thread.kept().state = state;
+    if (!is_sure) retreat<true>(thread, before, later.normalized());
   }
 
   // The careful pass. It finds each state anew, and so holds none.

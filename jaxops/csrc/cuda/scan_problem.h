@@ -50,9 +50,9 @@ struct ScanProblem {
 
   ScanProblem(const Call& call, const Shape& shape)
       : initial(R::kHasInitial ? Array::if_given(call, "initial", shape.with(shape.axis, 1)) : Array()),
-        run_starts(Operand<Marks>::if_given(call, "run_starts", Marks::shape_for(shape))),
+        run_starts(R::kHasInitial ? Operand<Marks>() : Operand<Marks>::if_given(call, "run_starts", Marks::shape_for(shape))),
         tiling(plan(call, shape)),
-        exclusive(call.option<bool>("exclusive")),
+        exclusive(!R::kHasInitial && call.option<bool>("exclusive")),
         reverse(call.option<bool>("reverse")) {
     for (int i = 0; i < kReads; ++i) {
       const Buffer& array = call.operand(read_name(i));
@@ -119,8 +119,8 @@ class ScanThread {
       : problem(problem),
         place(problem.tiling, block_index()),
         slot(place, reverse()),
-        kept(kIsQuick ? shared.threads[thread_index()].kept : in_registers_),
-        exchange(shared.exchange) {
+        exchange(shared.exchange),
+        in_shared_(&shared.threads[kIsQuick ? thread_index() : 0].kept) {
     const int64_t dense = place.outer * problem.result_stride + slot.first_of_warp * problem.writes[0].step + place.column;
     JAXOPS_UNROLL
     for (int i = 0; i < kReads; ++i) {
@@ -128,20 +128,24 @@ class ScanThread {
       const auto own = [&] {
         return array.start_of(place.outer * place.tiling.merging.rows, place.column) + slot.first_of_warp * array.step;
       };
-      kept.reads[i] = array.address(problem.broadcasts[i] ? own() : dense);
+      kept().reads[i] = array.address(problem.broadcasts[i] ? own() : dense);
     }
-    if (kIsPacked && problem.run_starts.data) {
-      kept.run_starts = problem.run_starts.data + problem.run_starts.start_of(place.outer, place.column);
+    if (has_marks()) {
+      kept().run_starts = problem.run_starts.data + problem.run_starts.start_of(place.outer, place.column);
     }
     fetch(place.tile, goes_back(0));
     JAXOPS_UNROLL
-    for (int i = 0; i < Problem::kWrites; ++i) kept.writes[i] = problem.writes[i].address(dense);
-    kept.saved_states = &problem.states.at(place.outer, 0, place.column);
-    kept.state = first_state();
+    for (int i = 0; i < Problem::kWrites; ++i) kept().writes[i] = problem.writes[i].address(dense);
+    kept().saved_states = &problem.states.at(place.outer, 0, place.column);
+    kept().state = first_state();
   }
 
+  JAXOPS_DEVICE Kept& kept() const {
+    return kIsQuick ? *in_shared_ : in_registers_;
+  }
+  JAXOPS_DEVICE bool has_marks() const { return kIsPacked && !R::kHasInitial && problem.run_starts.data; }
   JAXOPS_DEVICE bool reverse() const { return kVariant == kGeneral ? problem.reverse : kVariant == kReversed; }
-  JAXOPS_DEVICE bool exclusive() const { return kVariant == kGeneral && problem.exclusive; }
+  JAXOPS_DEVICE bool exclusive() const { return kVariant == kGeneral && !R::kHasInitial && problem.exclusive; }
 
   // Starts to load a tile's inputs, which arrive while the tile before it is at work.
   JAXOPS_DEVICE void fetch(int tile, bool needs_grad) {
@@ -149,9 +153,9 @@ class ScanThread {
     JAXOPS_UNROLL
     for (int i = 0; i < R::kInputs; ++i) fetch(i, next);
     if (kFetchesGradAhead) fetch_grad(next, needs_grad);
-    if (kIsPacked && problem.run_starts.data) {
+    if (has_marks()) {
       const int64_t word = uint64_t(first_step(next)) / kWordSteps;
-      next_marks_ = slot.own_count(next) > 0 ? opaque(kept.run_starts)[word * problem.run_starts.step] : 0;
+      next_marks_ = slot.own_count(next) > 0 ? opaque(kept().run_starts)[word * problem.run_starts.step] : 0;
     }
   }
   JAXOPS_DEVICE void take_fetched(int tile, bool needs_grad) {
@@ -174,7 +178,7 @@ class ScanThread {
     return turn + 1 >= place.tiling.own_tiles && (problem.finds_carries || !problem.finds_states);
   }
   JAXOPS_DEVICE void store(int i, T (&results)[K]) const {
-    access(piece).store(problem.writes[i], opaque(kept.writes[i]), results);
+    access(piece).store(problem.writes[i], opaque(kept().writes[i]), results);
   }
 
   // Returns the state before this thread's steps, and moves the kept one past the tile.
@@ -184,7 +188,7 @@ class ScanThread {
     if constexpr (kIsQuick) is_sure = quick.total(x, starts, total);
     if (!is_sure) total = advance(Monoid::none(), K).normalized();
     const auto own = States::of(total, starts.bits & ((1 << K) - 1));
-    return BlockScan<States, kForwards>::before(place, exchange, own, kept.state).monoid;
+    return BlockScan<States, kForwards>::before(place, exchange, own, kept().state).monoid;
   }
 
   // The state that a sequence, or this block's tile of it, starts from.
@@ -202,12 +206,12 @@ class ScanThread {
     return place.is_active && BlockScan<States, kForwards>::keeps_carry(place);
   }
   JAXOPS_DEVICE States saved_state(int tile) const {
-    const Span<Monoid> saved = opaque(kept.saved_states)[tile * problem.tiling.inner];
+    const Span<Monoid> saved = opaque(kept().saved_states)[tile * problem.tiling.inner];
     return States::of(saved.monoid, saved.restarts);
   }
   JAXOPS_DEVICE void save_state(int tile) const {
     if (!keeps_states()) return;
-    opaque(kept.saved_states)[tile * problem.tiling.inner] = {kept.state.monoid, kept.state.restarts};
+    opaque(kept().saved_states)[tile * problem.tiling.inner] = {kept().state.monoid, kept().state.restarts};
   }
 
   // The careful pass reads and writes one step at a time, so it needs few registers.
@@ -215,13 +219,13 @@ class ScanThread {
     Pack<T, 4> inputs;
     JAXOPS_UNROLL
     for (int i = 0; i < kReads; ++i) {
-      const T input = problem.reads[i].load(address(problem.reads[i], opaque(kept.reads[i]), k), has(k));
+      const T input = problem.reads[i].load(address(problem.reads[i], opaque(kept().reads[i]), k), has(k));
       inputs[i] = has(k) ? input : padding(i);
     }
     return inputs;
   }
   JAXOPS_DEVICE void store(int i, int k, T result) const {
-    if (has(k)) problem.writes[i].store(address(problem.writes[i], opaque(kept.writes[i]), k), result);
+    if (has(k)) problem.writes[i].store(address(problem.writes[i], opaque(kept().writes[i]), k), result);
   }
   JAXOPS_DEVICE Monoid restarted(Monoid state, int k) const {
     return starts.at(k) ? Monoid::none() : state;
@@ -239,7 +243,6 @@ class ScanThread {
   const Problem& problem;
   const Place place;
   const Slot<K> slot;
-  Kept& kept;
   Exchange& exchange;
   Piece piece;
   Starts starts;
@@ -259,7 +262,7 @@ class ScanThread {
     return {place, slot, of, reverse(), exchange};
   }
   JAXOPS_DEVICE void fetch(int i, Piece of) {
-    if constexpr (kIsQuick) access(of).fetch(problem.reads[i], opaque(kept.reads[i]), bits_[i]);
+    if constexpr (kIsQuick) access(of).fetch(problem.reads[i], opaque(kept().reads[i]), bits_[i]);
   }
   JAXOPS_DEVICE void fetch_grad(Piece of, bool is_needed) {
     if (is_needed) return fetch(kReads - 1, of);
@@ -288,7 +291,8 @@ class ScanThread {
     return reverse() ? reversed_bits(bits) >> (31 - K) : bits;
   }
 
-  Kept in_registers_;
+  Kept* in_shared_;
+  mutable Kept in_registers_;
   uint32_t bits_[kReads][K], next_marks_ = 0;
 };
 

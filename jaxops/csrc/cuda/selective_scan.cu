@@ -81,7 +81,7 @@ struct Sweep {
 
   JAXOPS_DEVICE void run(Shared& shared) const {
     const Walker<T, false> walker(problem);
-    OwnMover mover(walker);
+    OwnMover mover(walker, shared.tile);
     const int tiles = walker.end_tile - walker.first_tile;
     const auto tile_at = [&](int turn) {
       return kFinding == kAdjoints ? walker.end_tile - 1 - turn : walker.first_tile + turn;
@@ -185,15 +185,16 @@ struct Backward {
 
   JAXOPS_DEVICE void run(Shared& shared) const {
     const OwnWalker walker(problem);
-    OwnMover mover(walker);
-    const T* checkpoints = walker.checkpoints()->items;
+    OwnMover mover(walker, shared.tile);
+    const T* checkpoints = opaque(walker.checkpoints()->items);
     States next_states;
     const auto fetch = [&](int tile) {
       tile = tile < walker.first_tile ? walker.first_tile : tile;  // with a test, the last would be kept
       mover.fetch(tile);
+      const int order = opaque(walker.order());
       const T* own = checkpoints + int64_t(tile) * kStateThreads * kOwnStates;
       JAXOPS_UNROLL
-      for (int i = 0; i < kOwnStates; ++i) next_states[i] = own[i ^ walker.order()];
+      for (int i = 0; i < kOwnStates; ++i) next_states[i] = own[i ^ order];
     };
     if (problem.tiles) fetch(walker.end_tile - 1);
     const States rates = walker.rates();
@@ -286,8 +287,8 @@ struct Backward {
       JAXOPS_UNROLL
       for (int i = 0; i < kOwnStates; ++i) sums[i] += part[i];
     }
-    const int64_t row = (int64_t(walker.outer) * problem.strips + walker.strip) * problem.length;
-    T* at = of_narrow[which] + (row + int64_t(tile) * K + t) * problem.states + mover.first_state();
+    const int64_t row = opaque(int(walker.outer * problem.strips + walker.strip)) * problem.length;
+    T* at = of_narrow[which] + (row + int64_t(tile) * K + t) * problem.states + opaque(mover.first_state());
     JAXOPS_UNROLL
     for (int i = 0; i < kOwnStates; ++i) {
       if (i < count) at[i] = marks.skips(t) ? 0 : sums[i];
@@ -327,6 +328,7 @@ void backward(const Call& call) {
                          Array::result_if_wanted(call, "dinitial", of_state),
                          {call.result("da"), {problem.outer, problem.chunks, problem.channels, problem.states}},
                          {shares_of_strips("db"), shares_of_strips("dc")}};
+  problem.require_whole(pass.state_grad, problem.states, problem.channels);
   if (problem.chunks > 1) {
     Sweep<T, kAdjoints> adjoints{problem, true};
     adjoints.problem.totals = pass.adjoints;

@@ -66,6 +66,12 @@ struct StateSpace {
   States* checkpoints;       // each walker's, before each tile
   TileSpans<Decay<T>> totals;
 
+  // Only the axes of a batch may broadcast.
+  void require_whole(const Array& array, int64_t columns, int64_t rows) const {
+    const bool lacks_axis = (columns > 1 && array.inner.innermost() != 1) || (rows > 1 && array.step != columns);
+    if (array.is_given() && lacks_axis) refuse("an operand", "has the wrong size");
+  }
+
  private:
   StateSpace(const Call& call, const Shape& shape, Workspace& workspace)
       : outer(shape.view().outer),
@@ -84,6 +90,9 @@ struct StateSpace {
         first(Array::if_given(call, "initial", of_state(shape))),
         marks(Operand<Marks>::if_given(call, "marks", Marks::shape_for(shape.with(shape.axis + 1, 1)))) {
     if (chunk_steps <= 0 || chunk_steps % K) refuse("chunk_steps", "is no whole number of tiles");
+    for (const Array* array : {&delta, wide, wide + 1}) require_whole(*array, channels, length);
+    for (const Array& array : narrow) require_whole(array, states, length);
+    require_whole(a, states, channels), require_whole(first, states, channels);
     if (channels > INT32_MAX - kWarp) refuse("x", "has too many channels");
     chunks = std::max<int64_t>(1, ceil_div(length, chunk_steps));
     checkpoints = workspace.take<States>({outer, groups, strips, call.has_operand("grad") * tiles, kStateThreads});
@@ -185,6 +194,11 @@ struct StateTile {
     Steps parts[kWalkers][kWarp * (kWalkers + 1) + 2];
   };
 
+  // Where the block's sequence starts in each array. No registers are left for these.
+  struct Rows {
+    char *delta, *wide[2], *narrow[2];
+    const int32_t* marks;
+  } rows;
   ByChannel delta, x, wide[2];  // the first holds delta * x
   Pack<T, kOwnStates> narrow[2][kOrders][K + 1][kWalkers];
 };
@@ -198,44 +212,42 @@ class Mover {
   using Array = Operand<Floats<T>>;
   static constexpr int K = Tile::K, kOwnSteps = Tile::kOwnSteps;
 
-  JAXOPS_DEVICE explicit Mover(const Walker<T, (kOrders > 1)>& block)
+  JAXOPS_DEVICE Mover(const Walker<T, (kOrders > 1)>& block, Tile& shared)
       : problem_(block.problem),
+        rows_(shared.rows),
         channel_(block.strip * kWarp + lane()),
         first_state_(block.group * kBlockStates + thread_index() % kWalkers * kOwnStates),
-        outer_(block.outer),
-        group_(block.group) {
-    const auto start = [&](const Array& array, int64_t column) {
-      return opaque(array.address(array.outer.offset(block.outer) + column));
-    };
-    delta_ = start(problem_.delta, channel_ * problem_.delta.inner.innermost());
-    JAXOPS_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      if (kWide >> i & 1) wide_[i] = start(problem_.wide[i], channel_ * problem_.wide[i].inner.innermost());
+        share_(block.outer * problem_.groups + block.group) {
+    const auto row = [&](const Array& array) { return array.address(array.outer.offset(block.outer)); };
+    if (thread_index() == 0) {
+      shared.rows = {row(problem_.delta),
+                     {row(problem_.wide[0]), row(problem_.wide[1])},
+                     {row(problem_.narrow[0]), row(problem_.narrow[1])},
+                     problem_.marks.data + problem_.marks.outer.offset(block.outer)};
     }
-    narrow_ = start(narrow_array(), first_state_);
-    if (problem_.marks.data) marks_ = problem_.marks.data + problem_.marks.outer.offset(block.outer);
+    sync_block();
   }
 
   // Starts to load a tile, which arrives while the one before it is at work.
   JAXOPS_DEVICE void fetch(int tile) {
     const int64_t first = int64_t(tile) * K;
-    const int count = own_count(tile);
-    const auto fetch_wide = [&](const Array& array, char* start, auto& bits) {
-      char* at = start + (first + quarter() * kOwnSteps) * (array.step * array.item_bytes);
-      array.fetch(strided(at, int(array.step)), [&](int k) { return k < count; }, bits);
+    const int64_t own = (first + quarter() * kOwnSteps) * problem_.channels + channel_;
+    const auto fetch_wide = [&, count = own_count(tile)](const Array& array, char* row, auto& bits) {
+      array.fetch(strided(row + own * array.item_bytes, problem_.channels), [&](int k) { return k < count; }, bits);
     };
-    fetch_wide(problem_.delta, delta_, next_delta_);
+    fetch_wide(problem_.delta, rows_.delta, next_delta_);
     JAXOPS_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if (kWide >> i & 1) fetch_wide(problem_.wide[i], wide_[i], next_wide_[i]);
+      if (kWide >> i & 1) fetch_wide(problem_.wide[i], rows_.wide[i], next_wide_[i]);
     }
     if (moves_narrow()) {
       const Array& array = narrow_array();
-      const char* at = opaque(narrow_ + (first + narrow_step()) * array.step * array.item_bytes);
+      const int64_t element = (first + narrow_step()) * problem_.states + first_state_;
+      const char* at = opaque(rows_.narrow[which_narrow()] + element * array.item_bytes);
       array.fetch([&](int i, int bytes) { return at + i * bytes; },
                   [count = state_count(tile)](int i) { return i < count; }, next_narrow_);
     }
-    if (marks_) next_marks_ = marks_[uint64_t(first) / kWordSteps * problem_.marks.step];
+    if (problem_.marks.data) next_marks_ = opaque(rows_.marks)[uint64_t(first) / kWordSteps * problem_.marks.step];
   }
 
   // Puts the fetched tile in shared memory, with zeros for the steps that are skipped.
@@ -282,9 +294,9 @@ class Mover {
     return sums;
   }
   JAXOPS_DEVICE void store(const Floats<T>& shares, int tile, StepMarks marks, Steps steps) const {
-    const int64_t row = (int64_t(outer_) * problem_.groups + group_) * problem_.length;
+    const int64_t row = opaque(share_) * problem_.length;
     const int64_t step = problem_.channels * shares.item_bytes;
-    char* at = shares.address(channel_) + (row + int64_t(tile) * K + quarter() * kOwnSteps) * step;
+    char* at = shares.address(opaque(channel_)) + (row + int64_t(tile) * K + quarter() * kOwnSteps) * step;
     if (!marks.are_plain) steps = without_skipped(steps, marks);
     shares.store(strided(at, int(problem_.channels)),
                  [count = own_count(tile)](int k) { return k < count; }, steps.items);
@@ -322,10 +334,8 @@ class Mover {
   }
 
   const StateSpace<T>& problem_;
-  const int channel_, first_state_;
-  const uint32_t outer_, group_;
-  char *delta_, *wide_[2], *narrow_;
-  const int32_t* marks_ = nullptr;
+  const typename Tile::Rows& rows_;
+  const int channel_, first_state_, share_;
   Bits<T> next_delta_[kOwnSteps], next_wide_[2][kOwnSteps], next_narrow_[kOwnStates];
   uint32_t next_marks_ = 0;
 };
