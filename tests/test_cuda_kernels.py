@@ -27,18 +27,20 @@ from tests.samples import Sample, state_space
 pytestmark = pytest.mark.skipif(not cuda_mode.SETTING, reason="JAXOPS_TEST_CUDA is not set")
 emulated = pytest.mark.skipif(not cuda_mode.IS_EMULATED, reason="it is about the emulator")
 
-# (outer, length, inner). A tile has 2048 float32 elements, or 1024 of float64.
+# (outer, length, inner). A tile has 4096 float32 elements, or 1024 of float64.
 VIEWS = {
-    "a thread for each sequence": (70, 3, 5),
-    "rows that share a warp": (45, 29, 1),
+    "short columns, merged along the batch": (70, 3, 5),
+    "short rows, merged": (45, 29, 1),
     "rows of a few warps": (5, 700, 1),
     "whole tiles": (2, 4096, 1),
-    "a few long rows, split": (3, 6200, 1),
-    "narrow columns, split": (2, 1300, 3),
-    "strips of eight, split": (1, 600, 37),
+    "a few long rows": (3, 6200, 1),
+    "narrow columns": (2, 1300, 3),
+    "strips": (1, 600, 37),
     "many rows of several tiles": (256, 2100, 1),
     "full strips of several tiles": (128, 135, 63),
-    "more totals than a tile holds": (1, 33_000, 8),
+    "short columns, merged along the width": (2, 3, 300_001),
+    "a long row, split": (1, 100_003, 1),
+    "long columns, split into parts of several tiles": (16, 8_700, 5),
 }
 SCANS = [name for name in cuda_mode.OPS if BY_NAME[name].is_scan]
 
@@ -68,7 +70,15 @@ def test_any_shape_format_and_direction(data):
 
 # (batch, length, channels, states)
 @pytest.mark.parametrize(
-    "sizes", [(3, 5, 70, 3), (2, 27, 32, 16), (2, 128, 5, 1), (1, 203, 37, 5), (1, 8300, 2, 5)]
+    "sizes",
+    [
+        (3, 5, 70, 3),
+        (2, 27, 32, 16),
+        (2, 128, 5, 1),
+        (1, 203, 37, 5),
+        (1, 8300, 2, 5),
+        (2, 40, 3, 35),
+    ],
 )
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_each_plan_of_the_selective_scan(sizes, is_packed, x64):
@@ -82,7 +92,7 @@ def test_each_plan_of_the_selective_scan(sizes, is_packed, x64):
     check_kernel_against_float64(BY_NAME["selective_scan"], sample)
 
 
-@pytest.mark.parametrize("plan", list(VIEWS)[1:7])
+@pytest.mark.parametrize("plan", [*list(VIEWS)[1:7], "a long row, split"])
 @pytest.mark.parametrize(("dtype", "power"), [("float32", 100), ("float64", 900)])
 def test_products_that_leave_the_range_for_half_of_a_sequence(plan, dtype, power, x64):
     outer, length, inner = VIEWS[plan]
@@ -96,6 +106,14 @@ def test_products_that_leave_the_range_for_half_of_a_sequence(plan, dtype, power
     assert_close(jaxops.linear_recurrence(x, x * 0, 1, initial=1.0), expected, 0)
     assert_close(jaxops.cumprod_bp(x, grad, 1), 1 / x, 0)
     assert_close(jaxops.linear_recurrence_bp(x, x * 0, grad, 1, initial=1.0)[0], 1 / x, 0)
+
+
+@pytest.mark.parametrize("plan", list(VIEWS)[-2:])
+def test_a_split_recurrence_starts_from_its_initial_state(plan, x64):
+    sample = scan_sample("linear_recurrence", VIEWS[plan], False, "row" in plan)
+    slow = np.full(VIEWS[plan], 1 - 2.0**-16)
+    sample = sample.replace(a=slow, initial=np.full(VIEWS[plan][::2], 1e3))
+    check_kernel_against_float64(BY_NAME["linear_recurrence"], sample, ["float64"])
 
 
 def test_subnormals_are_kept():
@@ -146,7 +164,7 @@ def _call(name, operands, **results):
 @pytest.mark.parametrize(
     ("x", "workspace", "cause"),
     [
-        (np.ones(5000, "f"), 8, "workspace is too small"),
+        (np.ones(5000, "f"), 1, "workspace is too small"),
         (np.ones(4999, "f"), 99, "x has the wrong size"),
         (np.ones((1, 5000), "f"), 99, "x has the wrong rank"),
         (np.ones(5000, "i"), 99, "x has the wrong dtype"),

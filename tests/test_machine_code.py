@@ -21,7 +21,11 @@ LAYOUTS = [
     ((700, 5), 1, "float32"),
     ((9000, 1), 0, "float64"),
 ]
-STATE_SPACES = [((1, 200, 33, 5), "float32"), ((2, 21, 3, 17), "bfloat16"), ((1, 200, 2, 16), "float64")]
+STATE_SPACES = [
+    ((1, 200, 33, 5), "float32"),
+    ((2, 21, 3, 17), "bfloat16"),
+    ((1, 200, 2, 16), "float64"),
+]
 
 
 def in_float64(case, arrays, options):

@@ -25,7 +25,11 @@ def wild(rng, shape, wanders):
     if wanders:
         reach = rng.choice([20, 140, 400])
         powers = np.diff(reach * np.sin(np.cumsum(powers, 0) / reach), axis=0, prepend=0)
-    x = np.exp2(np.clip(powers, -148, 126)) * rng.uniform(0.99, 1.01, shape) * rng.choice([-1, 1], shape)
+    x = (
+        np.exp2(np.clip(powers, -148, 126))
+        * rng.uniform(0.99, 1.01, shape)
+        * rng.choice([-1, 1], shape)
+    )
     return np.float32(np.where(rng.random(shape) < rng.choice([0, 0.003, 0.1, 0.97]), 0, x))
 
 

@@ -7,7 +7,14 @@ import numpy as np
 from benchmarks.h200.launches import Launch
 from benchmarks.h200.machine_code import Instruction
 from benchmarks.h200.opcodes import MEANINGS
-from benchmarks.h200.registers import WARP, Lanes, Registers, in_all_lanes, in_any_lane, is_predicate
+from benchmarks.h200.registers import (
+    WARP,
+    Lanes,
+    Registers,
+    in_all_lanes,
+    in_any_lane,
+    is_predicate,
+)
 
 # It is told of each instruction, and of the warps that issued it.
 Watch = Callable[[Instruction, np.ndarray, Registers], None]

@@ -15,7 +15,11 @@ from benchmarks.h200.launches import CACHE, ROOT, Launch, launches_of
 from benchmarks.h200.timing import estimate
 
 _COMMIT = "9067746"
-_LAYOUTS = ((4096, 4096), 1, "float32"), ((4096, 4096), 0, "float32"), ((8, 2048, 1024), 1, "bfloat16")
+_LAYOUTS = (
+    ((4096, 4096), 1, "float32"),
+    ((4096, 4096), 0, "float32"),
+    ((8, 2048, 1024), 1, "bfloat16"),
+)
 _BY_LAYOUT = {
     "cumsum": (205, 231, 200),
     "cumprod": (495, 516, 462),
@@ -80,7 +84,9 @@ def _of_selective_scan(case: Case) -> Iterator[Launch]:
     operands = {"x": x, "delta": delta, "a": a[None], "b": b, "c": c}
     work = {"workspace": np.zeros(x.size * states // 64 * 6, "f")}
     yield from _launches(case.op, operands, {"y": np.zeros_like(x), **work})
-    shapes = dict.fromkeys(["dx", "ddelta"], x.shape) | {"da": (batch, steps // 64, states, channels)}
+    shapes = dict.fromkeys(["dx", "ddelta"], x.shape) | {
+        "da": (batch, steps // 64, states, channels)
+    }
     shapes |= dict.fromkeys(["db", "dc"], (batch, channels // 32, states, steps))
     results = {name: np.zeros(shape, "f") for name, shape in shapes.items()} | work
     yield from _launches(f"{case.op}_bp", operands | {"grad": grad}, results)

@@ -80,7 +80,9 @@ def all_cases() -> Iterator[Case]:
             most = 3 if op == "cumlogsumexp" else floors
             yield from (Case(op, shape, axis, dtype, most) for shape, axis in layouts)
     for op in SCANS:
-        yield from (Case(f"segment_{op}", shape, 0, "float32", 3) for shape in [(1 << 18, 64), (1 << 24,)])
+        yield from (
+            Case(f"segment_{op}", shape, 0, "float32", 3) for shape in [(1 << 18, 64), (1 << 24,)]
+        )
     awkward = [
         ((1 << 22,), 0),
         ((1, 16384, 1024), 1),
@@ -94,5 +96,9 @@ def all_cases() -> Iterator[Case]:
     ]
     for op, dtype in (("cumprod", "float32"), ("linear_recurrence", "bfloat16")):
         yield from (Case(op, shape, axis, dtype, 4) for shape, axis in awkward)
-    for sizes, seconds in ((8, 2048, 1536), 1e-3), ((1, 4096, 1024), 4e-4), ((4, 1024, 256), 1.5e-4):
+    for sizes, seconds in (
+        ((8, 2048, 1536), 1e-3),
+        ((1, 4096, 1024), 4e-4),
+        ((4, 1024, 256), 1.5e-4),
+    ):
         yield Case("selective_scan", (*sizes, 16), 1, "float32", most_seconds=seconds)

@@ -43,13 +43,25 @@ def _row(case: Case) -> list[str]:
     instructions = sum(each.instructions for each in estimates) / math.prod(case.shape)
     limit = min(case.most_seconds, case.most_floors * floor)
     figures = f"{seconds * 1e6:.0f}", f"{limit * 1e6:.0f}", f"{seconds / floor:.2f}"
-    return [str(case), *figures, str(len(estimates)), f"{instructions:.0f}", "miss" * int(seconds > limit)]
+    return [
+        str(case),
+        *figures,
+        str(len(estimates)),
+        f"{instructions:.0f}",
+        "miss" * int(seconds > limit),
+    ]
 
 
 def _calibration_row(case: Case) -> list[str]:
     modelled, measured = calibration.modelled_seconds(case) * 1e6, calibration.MEASURED[case]
     is_off = round(abs(modelled / measured - 1), 2) > calibration.tolerance(case)
-    return [str(case), f"{modelled:.0f}", str(measured), f"{modelled / measured:.2f}", "miss" * int(is_off)]
+    return [
+        str(case),
+        f"{modelled:.0f}",
+        str(measured),
+        f"{modelled / measured:.2f}",
+        "miss" * int(is_off),
+    ]
 
 
 def _report(
@@ -61,7 +73,7 @@ def _report(
     with ThreadPoolExecutor(os.cpu_count() if sources == SOURCES else 1) as threads:
         list(threads.map(lambda kernel: functions_in(library_of(kernel, sources)), kernels))
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as processes:
-        rows = list(processes.map(row, cases))
+        rows = list(processes.map(row, cases[::-1]))[::-1]  # the slowest come last
     print(table([*headings, ""], rows))
     if misses := sum(bool(row[-1]) for row in rows):
         sys.exit(f"{misses} of {len(rows)} cases miss their limits")
@@ -87,5 +99,3 @@ def main() -> None:
     else:
         headings = ["Case", "Modelled (µs)", "Limit (µs)", "Floors", "Launches", "Instructions"]
         _report(headings, _row, chosen, SOURCES)
-
-

@@ -59,7 +59,9 @@ def library_of(kernel: str, sources: Path = SOURCES) -> Path:
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         flags += ["-gencode=arch=compute_80,code=sm_90", "-shared", "-Xcompiler=-fPIC"]
-        flags += [f"-Xlinker=--wrap={name}" for name in ("cudaLaunchKernel", "__cudaRegisterFunction")]
+        flags += [
+            f"-Xlinker=--wrap={name}" for name in ("cudaLaunchKernel", "__cudaRegisterFunction")
+        ]
         subprocess.check_call(["nvcc", *flags, *files, "-o", library.with_suffix(".part")])
         library.with_suffix(".part").rename(library)
     return library

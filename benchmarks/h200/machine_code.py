@@ -33,7 +33,9 @@ def _instruction(guard: str, name: str, operands: str, word: str) -> Instruction
     texts = filter(None, map(str.strip, operands.replace(".reuse", "").split(",")))
     is_uniform = opcode[0] == "U" or "2UR" in opcode
     plain = opcode.removeprefix("U")
-    return Instruction(guard, plain, tuple(modifiers), tuple(texts), is_uniform, int(word, 16) >> 41)
+    return Instruction(
+        guard, plain, tuple(modifiers), tuple(texts), is_uniform, int(word, 16) >> 41
+    )
 
 
 @functools.cache

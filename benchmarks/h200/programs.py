@@ -41,7 +41,9 @@ class _Program:
         self.xla_launches: list[int] = []  # the bytes that each moves
 
     def call(self, function: Callable[..., Any], arrays: Sequence[Any]) -> list[np.ndarray]:
-        results = self._run(jax.make_jaxpr(function)(*arrays), list(map(_Value.stored, arrays)))
+        jaxpr = jax.make_jaxpr(function)(*arrays)
+        with jax.enable_x64():  # as when a rule is lowered
+            results = self._run(jaxpr, list(map(_Value.stored, arrays)))
         return list(map(self._in_memory, results))
 
     def _in_memory(self, value: _Value) -> np.ndarray:

@@ -94,7 +94,9 @@ class _Watch:
         self.passes += len(set((at // _LINE * _MOST_WARPS + warps).tolist()))
         before = self.bytes
         for sector in set((at // _SECTOR).tolist()):
-            self.bytes += _SECTOR * (before - self._last_used.get(sector, -np.inf) > self._cache_bytes)
+            self.bytes += _SECTOR * (
+                before - self._last_used.get(sector, -np.inf) > self._cache_bytes
+            )
             self._last_used[sector] = before
         return _MISS if self.bytes > before else _HIT
 

@@ -14,7 +14,7 @@ from jaxops._core.backends import Kernel, Options
 from jaxops._core.libraries import find_library, open_library, register_kernels
 
 WARP, WORD_STEPS = 32, 16  # as in csrc/cuda/sizes.h
-_FEWEST_ELEMENTS = 1 << 12
+_FEWEST_ELEMENTS = 1 << 16
 _LOWEST_CAPABILITY = 8, 0  # that of the PTX in csrc/cuda/CMakeLists.txt
 
 Version = tuple[int, int]
@@ -86,7 +86,7 @@ def load_failure() -> str | None:
 
 
 def is_worth_a_launch(shape: Sequence[int], dtype: np.dtype) -> bool:
-    """XLA fuses a tiny scan into the launches around it, and float64 has no quick pass."""
+    """XLA fuses a small scan into the launches around it, and float64 has no quick pass."""
     if dtype.itemsize > 4 or any(map(jax.export.is_symbolic_dim, shape)):
         return False
     return math.prod(shape) >= _FEWEST_ELEMENTS

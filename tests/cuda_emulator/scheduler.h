@@ -21,7 +21,8 @@ struct Schedule {
 void use(Schedule schedule);
 
 // Calls `body` in each thread of each block. A block finds `shared` filled with NaN.
-void run_grid(int64_t blocks, int threads, void* shared, size_t shared_bytes, const std::function<void()>& body);
+void run_grid(int64_t blocks, int threads, void* shared, size_t shared_bytes,
+              const std::function<void()>& body);
 
 int thread_index();
 int block_index();

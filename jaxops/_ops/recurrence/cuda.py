@@ -38,7 +38,8 @@ class CudaRecurrence(CudaKernel[RecurrenceOptions]):
         return not is_complex(ArrayType((), options.dtypes.promoted))
 
     def is_faster(self, options: RecurrenceOptions, a: Array, b: Array, initial: Any) -> bool:
-        return wins(b.shape, b.shape[options.axis], options.dtypes.promoted)
+        merges = initial is None and a.shape == b.shape
+        return wins(b.shape, b.shape[options.axis], options.dtypes.promoted, merges)
 
     def partitions(self, options: RecurrenceOptions, a: Array, b: Array, initial: Any) -> bool:
         return b.ndim > 1

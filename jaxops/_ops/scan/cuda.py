@@ -21,16 +21,21 @@ from jaxops._ops.scan.kernel import ScanKernel
 from jaxops._ops.scan.partitioned import call_partitioned
 
 _FLOATS_PER_TILE = 5  # in each direction: at most two extended numbers and a flag
-_SHORTEST = 4  # XLA takes fewer steps in one launch
+_THREAD_STEPS = 16  # of float32, as in csrc/cuda/sizes.h
+_FEWEST_TO_SUM = 1 << 22
 
 
-def wins(shape: tuple[int, ...], length: int, dtype: np.dtype) -> bool:
-    return is_worth_a_launch(shape, dtype) and length >= _SHORTEST
+def wins(shape: tuple[int, ...], length: int, dtype: np.dtype, merges: bool) -> bool:
+    """Short sequences leave most of a thread's steps idle, unless it `merges` several."""
+    return is_worth_a_launch(shape, dtype) and length >= (2 if merges else _THREAD_STEPS)
 
 
 def _most_tiles(length: int, columns: int, dtype: np.dtype) -> int:
-    """By `kSteps` and the least numbers of slots, in csrc/cuda/sizes.h."""
-    return -(-length // ((16 if dtype.itemsize == 4 else 4) * (32 if columns == 1 else 8)))
+    """By `kSteps` and the least numbers of slots, in csrc/cuda/sizes.h. A split adds some."""
+    tiles = -(
+        -length // ((_THREAD_STEPS if dtype.itemsize == 4 else 4) * (32 if columns == 1 else 8))
+    )
+    return tiles + tiles // 8
 
 
 def call_scan(
@@ -58,7 +63,12 @@ def call_scan(
 
 class CudaScan(ScanKernel, CudaKernel[ScanOptions]):
     def is_faster(self, options: ScanOptions, x: Array, ids: Array | None) -> bool:
-        return wins(x.shape, View(x.shape, options.axes).length, x.dtype)
+        length = View(x.shape, options.axes).length
+        if not wins(x.shape, length, x.dtype, merges=ids is None):
+            return False
+        # XLA's own running sums take few launches, and short ones only one.
+        is_plain_sum = options.monoid.is_linear and ids is None
+        return not is_plain_sum or (x.size >= _FEWEST_TO_SUM and length > _THREAD_STEPS)
 
     def scan(
         self,

@@ -79,7 +79,8 @@ struct alignas(sizeof(V) * N < 16 ? sizeof(V) * N : 16) Pack {
   V items[N];
 };
 
-// The addresses of elements that lie `stride` apart, asked for in order. Each takes one instruction.
+// The addresses of elements that lie `stride` apart, asked for in order. Each takes one
+// instruction.
 JAXOPS_DEVICE auto strided(char* first, int stride) {
   return [at = opaque(first), stride](int k, int item_bytes) mutable {
     return k ? at = opaque(at + int64_t(stride) * item_bytes) : at;
@@ -104,8 +105,8 @@ class Floats {
   JAXOPS_DEVICE bool is_half() const { return kMayBeHalf && item_bytes == 2; }
   JAXOPS_DEVICE char* address(int64_t element) const { return data + element * item_bytes; }
 
-  // Loads the element at `at(k, item bytes)` wherever `is_there(k)`, and zero elsewhere. The bits are left for
-  // `decode`, so that nothing need wait for them yet.
+  // Loads the element at `at(k, item bytes)` wherever `is_there(k)`, and zero elsewhere. The bits
+  // are left for `decode`, so that nothing need wait for them yet.
   template <int K, class At, class IsThere>
   JAXOPS_DEVICE void fetch(At at, IsThere is_there, Bits<T> (&bits)[K]) const {
     const auto load = [&](auto stored) {
@@ -127,9 +128,11 @@ class Floats {
     if (!is_half()) {
       convert([&](int k, Bits<T>) { return reinterpret<T>(bits[k]) * one_; });
     } else if (is_float16_) {
-      convert([](int k, uint32_t x) { return k % kEach ? from_float16<1>(x) : from_float16<0>(x); });
+      convert(
+          [](int k, uint32_t x) { return k % kEach ? from_float16<1>(x) : from_float16<0>(x); });
     } else {
-      convert([](int k, uint32_t x) { return reinterpret<float>(k % kEach ? x & ~0xffff : x << 16); });
+      convert(
+          [](int k, uint32_t x) { return reinterpret<float>(k % kEach ? x & ~0xffff : x << 16); });
     }
   }
   JAXOPS_DEVICE T load(const char* at, bool is_there) const {

@@ -102,7 +102,8 @@ const DeviceCode kDeviceCode(reinterpret_cast<const void*>(run_block<Program>));
 // Queues `program.run(shared)` for each thread of each block.
 template <class Program>
 void launch(const Call& call, int64_t blocks, Program program) {
-  if (has_blocks(blocks)) kDeviceCode<Program>.launch(call, blocks, Program::kBlockThreads, &program);
+  if (has_blocks(blocks))
+    kDeviceCode<Program>.launch(call, blocks, Program::kBlockThreads, &program);
 }
 
 }  // namespace jaxops::gpu

@@ -43,7 +43,8 @@ class BlockScan {
 
   // Returns all that comes before this thread's steps, from the keeper's carry on, and appends
   // the tile to that.
-  JAXOPS_DEVICE static Steps before(const Place& place, Exchange& exchange, Steps own, Steps& kept) {
+  JAXOPS_DEVICE static Steps before(const Place& place, Exchange& exchange, Steps own,
+                                    Steps& kept) {
     const int thread = thread_index(), in_warp = place.tiling.slots_in_warp;
     const int rank = in_order(place.slot_in_warp(), in_warp);
     const int stride = kSign * place.tiling.columns;

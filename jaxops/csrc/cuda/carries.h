@@ -50,14 +50,19 @@ class CarryScan {
     const Place place(tiling_, block);
     auto carry = Span<Monoid>::none();
     for (int64_t first = place.slot() * kOwn, tile = 0; tile < tiling_.tiles; ++tile) {
-      const auto at = [&](int k) -> auto& { return totals_.at(place.outer, first + k, place.column); };
+      const auto at = [&](int k) -> auto& {
+        return totals_.at(place.outer, first + k, place.column);
+      };
       Span<Monoid> own[kOwn];
       JAXOPS_UNROLL
-      for (int k = 0; k < kOwn; ++k) own[k] = first + k < place.length() ? at(k) : Span<Monoid>::none();
+      for (int k = 0; k < kOwn; ++k)
+        own[k] = first + k < place.length() ? at(k) : Span<Monoid>::none();
       Span<Monoid> total = own[0];
       JAXOPS_UNROLL
       for (int k = 1; k < kOwn; ++k) total = total.then(own[k]);
-      Span<Monoid> before = BlockScan<Span<Monoid>, kForwards>::before(place, exchange, total.normalized(), carry).normalized();
+      Span<Monoid> before =
+          BlockScan<Span<Monoid>, kForwards>::before(place, exchange, total.normalized(), carry)
+              .normalized();
       JAXOPS_UNROLL
       for (int k = 0; k < kOwn; ++k) {
         if (first + k < place.length()) at(k) = before;
@@ -74,7 +79,7 @@ class CarryScan {
   static Tiling plan(const TileSpans<Monoid>& totals) {
     const int slots = Tiling::bits_for(ceil_div(totals.tiles, kOwn), kThreadBits);
     const int columns = Tiling::bits_for(totals.inner, std::min(kWarpBits, kThreadBits - slots));
-    return {View(totals.outer, totals.tiles, totals.inner), kOwn, columns, slots, false};
+    return {View(totals.outer, totals.tiles, totals.inner), kOwn, columns, slots};
   }
 
   TileSpans<Monoid> totals_;

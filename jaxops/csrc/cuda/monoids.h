@@ -2,7 +2,8 @@
 //
 // A monoid says what some consecutive steps do to a sequence: `none` is no steps, `then` appends
 // more, and a rule's `advance` appends one. A gradient is a scan of a second monoid, the Carry, run
-// backwards: `admit` adds the gradient of one result to it, and `retreat` takes it back over a step.
+// backwards: `admit` adds the gradient of one result to it, and `retreat` takes it back over a
+// step.
 #pragma once
 
 #include "cuda/numbers.h"

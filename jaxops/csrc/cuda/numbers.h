@@ -26,7 +26,8 @@ JAXOPS_DEVICE double exp_in_units(double x) { return std::exp(x); }
 JAXOPS_DEVICE double log_of_one_plus(double x) { return std::log1p(x); }
 JAXOPS_DEVICE float log_of_one_plus(float x) {
   // A least-squares fit, within 2e-8 from 0 to 1/4.
-  const float tail = -0.49999809f + x * (0.33322456f + x * (-0.24793109f + x * (0.18231119f - x * 0.09322674f)));
+  const float tail =
+      -0.49999809f + x * (0.33322456f + x * (-0.24793109f + x * (0.18231119f - x * 0.09322674f)));
   const float of_large = quick_log2(1 + x) * 0.69314718f;
   return std::fabs(x) < 0.25f ? x + x * (x * tail) : of_large;
 }

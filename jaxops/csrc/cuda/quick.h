@@ -95,7 +95,8 @@ class QuickAffine {
     for (int k = 0; k < K; ++k) {
       const float before = starts.at(k) ? kStart : h;
       h = step(x, k, before);
-      if (starts.after(k) || k + 1 == K) peak = larger(peak, std::fabs(h));  // within a run, inf lasts
+      if (starts.after(k) || k + 1 == K)
+        peak = larger(peak, std::fabs(h));  // within a run, inf lasts
       values[k] = (kIsProduct && exclusive ? before : h) * kDown;
     }
     return growth_ < kUp && peak < kInfinity<float>;
@@ -192,10 +193,12 @@ class QuickLogSumExp : public QuickByRule<R> {
   using Monoid = typename R::Monoid;
   using Carry = typename R::Carry;
 
-  // Both totals weigh each step against one peak. Rescaled at each step, their roundings would
-  // compound where the data keeps rising.
+  // What passes between threads is weighed against one peak. Rescaled at each step, its roundings
+  // would compound where the data keeps rising.
   JAXOPS_DEVICE bool total(const OwnSteps* x, Starts starts, Monoid& total) const {
-    const auto of_last_run = [&](int k) { return (starts.bits & 0xffff) >> k > 1 ? R::padding(0) : x[0][k]; };
+    const auto of_last_run = [&](int k) {
+      return (starts.bits & 0xffff) >> k > 1 ? R::padding(0) : x[0][k];
+    };
     total = Monoid::none();
     JAXOPS_UNROLL
     for (int k = 0; k < K; ++k) total.peak = std::fmax(total.peak, of_last_run(k));
@@ -213,30 +216,37 @@ class QuickLogSumExp : public QuickByRule<R> {
   JAXOPS_DEVICE bool carry_total(const OwnSteps* x, Starts starts, bool exclusive, Monoid state,
                                  Carry& total) {
     const float first_peak = state.peak;
-    float later = 0;
+    OwnSteps shares;  // of the step in the peak, or if negative, of the last peak in the step
     JAXOPS_UNROLL
     for (int k = 0; k < K; ++k) {
       const Monoid before = starts.at(k) ? Monoid::none() : state;
       state = R::advance(before, &x[0][k]);
       const float share = R::share_between(before.peak, x[0][k]);
-      const Monoid shown = exclusive ? before : state;
-      const float sum = shown.rest + 1;
-      shares_[k] = x[0][k] > before.peak ? -share : share;
-      sources_[k] = sum == 0 ? 0 : x[1][k] * quick_reciprocal(sum);
-      const bool is_in_first_run = !(starts.bits & ((2 << k) - 2));
-      if (is_in_first_run) later += sources_[k] * R::share_between(first_peak, shown.peak);
+      const float sum = (exclusive ? before : state).rest + 1;
+      shares[k] = x[0][k] > before.peak ? -share : share;
+      own_[k] = sum == 0 ? 0 : x[1][k] * quick_reciprocal(sum);
     }
-    last_peak_ = state.peak;
+    float later = 0;
+    JAXOPS_UNROLL
+    for (int k = K - 1; k >= 0; --k) {
+      const bool rises = reinterpret<int32_t>(shares[k]) < 0;
+      const float adjoint = (starts.after(k) ? 0 : later) + (exclusive ? 0 : own_[k]);
+      const float part = adjoint * std::fabs(shares[k]);
+      later = (rises ? part : adjoint) + (exclusive ? own_[k] : 0);
+      own_[k] = rises ? adjoint : part;
+    }
     total = {first_peak, R::Number::of(later)};
     return std::fabs(later) < kInfinity<float>;
   }
 
-  JAXOPS_DEVICE bool gradients(const OwnSteps*, Starts starts, bool exclusive, Monoid, Carry carry,
+  JAXOPS_DEVICE bool gradients(const OwnSteps* x, Starts starts, bool, Monoid, Carry carry,
                                OwnSteps* gradients) const {
-    float later = R::share_between(last_peak_, carry.lowest) * carry.sum.value(), peak = 0;
+    const float later = carry.sum.value();
+    float peak = 0;
     JAXOPS_UNROLL
-    for (int k = K - 1; k >= 0; --k) {
-      gradients[0][k] = retreat(k, starts, exclusive, later);
+    for (int k = 0; k < K; ++k) {
+      const float with_later = std::fma(later, R::share_between(x[0][k], carry.lowest), own_[k]);
+      gradients[0][k] = starts.bits >> k > 1 ? own_[k] : with_later;
       peak = larger(peak, std::fabs(gradients[0][k]));
     }
     return peak < kInfinity<float>;
@@ -244,19 +254,7 @@ class QuickLogSumExp : public QuickByRule<R> {
 
  private:
   static constexpr int K = kSteps<float>;
-
-  // Returns the gradient of step k.
-  JAXOPS_DEVICE float retreat(int k, Starts starts, bool exclusive, float& later) const {
-    const bool rises = reinterpret<int32_t>(shares_[k]) < 0;
-    const float adjoint = (starts.after(k) ? 0 : later) + (exclusive ? 0 : sources_[k]);
-    const float part = adjoint * std::fabs(shares_[k]);
-    later = (rises ? part : adjoint) + (exclusive ? sources_[k] : 0);
-    return rises ? adjoint : part;
-  }
-
-  OwnSteps shares_;  // of the step in the peak, or if negative, of the last peak in the step
-  OwnSteps sources_;
-  float last_peak_;
+  OwnSteps own_;  // what this thread's results add to its gradients
 };
 
 // float64 has no quick pass.

@@ -2,8 +2,8 @@
 //
 // A thread folds its steps, the block scans those totals, and the thread takes its steps again from
 // what came before them. A bundle carries its sequences from tile to tile. If they are few and
-// long, each tile has a bundle: one launch finds the tiles' totals, a small one turns those into
-// carries, and a last one writes the results.
+// long, they are split among bundles: one launch finds the tiles' totals, a small one turns those
+// into carries, and a last one writes the results.
 #pragma once
 
 #include "cuda/scan_problem.h"
@@ -15,14 +15,13 @@ struct Forward {
   using Thread = ScanThread<R, kForwards, kVariant>;
   using Problem = typename Thread::Problem;
   static constexpr int kBlockThreads = kThreads, K = Thread::K;
-  static constexpr int kResidentBlocks = Thread::kReads == 1 && kVariant != kGeneral ? kResidentLightScans : kResidentScans;
+  static constexpr int kResidentBlocks =
+      Thread::kReads == 1 && !Thread::kIsPacked ? kResidentLightScans : kResidentScans;
   using Shared = typename Thread::Shared;
 
   static void queue(const Call& call, const Problem& problem) {
-    if (problem.tiling.is_split) {
-      Forward totals{problem};
-      totals.problem.finds_states = true;
-      launch(call, problem.tiling.blocks(), totals);
+    if (problem.tiling.is_split()) {
+      launch(call, problem.tiling.blocks(), Forward{problem.finding(true, false)});
       CarryScans<typename R::Monoid, typename R::Carry>::queue(call, problem.states, {});
     }
     launch(call, problem.tiling.blocks(), Forward{problem});
@@ -30,14 +29,12 @@ struct Forward {
 
   JAXOPS_DEVICE void run(Shared& shared) const {
     Thread thread(problem, shared);
-    const Place& place = thread.place;
     JAXOPS_UNROLL_BY(1)
-    for (int turn = 1; turn <= problem.tiling.own_tiles; ++turn) {
-      thread.take_fetched(place.tile + turn - 1, false);
-      if (turn < problem.tiling.own_tiles) thread.fetch(turn, false);
-      const auto before = thread.scan_states();
-      if (problem.finds_states) return thread.save_state(place.tile);
-      write_values(thread, before);
+    for (int turn = 0; turn < problem.turns; ++turn) {
+      thread.take_fetched(thread.tile_at(turn), false);
+      if (turn + 1 < problem.turns) thread.fetch(thread.tile_at(turn + 1), false);
+      const auto before = thread.scan_states(thread.tile_at(turn));
+      if (!problem.finds_states) write_values(thread, before);
     }
   }
 
@@ -47,7 +44,8 @@ struct Forward {
   JAXOPS_DEVICE void write_values(const Thread& thread, typename R::Monoid state) const {
     if constexpr (Thread::kIsQuick) {
       OwnSteps values;
-      const bool is_sure = thread.quick.values(thread.x, thread.starts, thread.exclusive(), state, values);
+      const bool is_sure =
+          thread.quick.values(thread.x, thread.starts, thread.exclusive(), state, values);
       thread.store(0, values);
       sync_warp();  // another lane may have stored what this one is to replace
       if (is_sure) return;
@@ -77,13 +75,11 @@ struct Backward {
 
   static void queue(const Call& call, const Problem& problem) {
     const auto find = [&](bool states, bool carries) {
-      Backward totals{problem};
-      totals.problem.finds_states = states, totals.problem.finds_carries = carries;
-      launch(call, problem.tiling.blocks(), totals);
+      launch(call, problem.tiling.blocks(), Backward{problem.finding(states, carries)});
       CarryScans<Monoid, Carry>::queue(call, states ? problem.states : TileSpans<Monoid>{},
                                        carries ? problem.carries : TileSpans<Carry>{});
     };
-    if (problem.tiling.is_split) {
+    if (problem.tiling.is_split()) {
       find(true, !R::kCarryNeedsStates);
       if (R::kCarryNeedsStates) find(false, true);
     }
@@ -92,26 +88,31 @@ struct Backward {
 
   JAXOPS_DEVICE void run(Shared& shared) const {
     Thread thread(problem, shared);
-    const Place& place = thread.place;
-    const int sweep = problem.tiling.own_tiles - 1;
-    const auto tile_at = [&](int turn) { return place.tile + (turn < sweep ? turn : 2 * sweep - turn); };
     Carries& carry = thread.kept().carry;
-    carry = first_carry(place);
+    carry = first_carry(thread);
     JAXOPS_UNROLL_BY(1)
-    for (int turn = 0; turn <= 2 * sweep; ++turn) {
-      thread.take_fetched(tile_at(turn), thread.goes_back(turn));
-      if (turn < 2 * sweep) thread.fetch(tile_at(turn + 1), thread.goes_back(turn + 1));
-      if (turn < sweep) thread.save_state(turn);
-      const Monoid before = thread.scan_states();
-      if (problem.finds_states) thread.save_state(place.tile);
+    for (int turn = 0; turn < problem.turns; ++turn) {
+      const auto next = [&] { return turn + 1 < problem.turns ? thread.tile_at(turn + 1) : -1; };
+      thread.take_fetched(thread.tile_at(turn), thread.goes_back(turn));
+      if (turn + 1 < problem.turns) thread.fetch(next(), thread.goes_back(turn + 1));
+      if (turn < problem.sweep) thread.save_state(turn);
+      const Monoid before = thread.scan_states(thread.tile_at(turn));
       if (!thread.goes_back(turn)) continue;
       thread.wait_for_grad();
-      const Carry later = BackwardScan::before(place, thread.exchange, carry_total(thread, before), carry).monoid;
-      if (problem.finds_carries) break;
-      write_gradients(thread, before, later, turn < 2 * sweep ? tile_at(turn + 1) : -1);
+      const Carry later =
+          BackwardScan::before(thread.place, thread.exchange, carry_total(thread, before), carry)
+              .monoid;
+      if (!problem.finds_carries) {
+        write_gradients(thread, before, later, next());
+        continue;
+      }
+      if (keeps_carries(thread.place))
+        saved_carry(thread, thread.tile_at(turn)) = {carry.monoid, carry.restarts};
+      carry = Carries::none();
+      if (R::kCarryNeedsStates) thread.kept().state = state_before(thread, next());
     }
-    if (problem.finds_carries || problem.dinitial.is_given()) {
-      write_last_carry(Place(problem.tiling, opaque(block_index())), carry);  // no registers held it
+    if constexpr (R::kHasInitial) {
+      if (problem.dinitial.is_given() && !problem.finds_carries) write_dinitial(carry.monoid);
     }
   }
 
@@ -121,43 +122,46 @@ struct Backward {
   JAXOPS_DEVICE static bool keeps_carries(const Place& place) {
     return place.is_active && BackwardScan::keeps_carry(place);
   }
-  JAXOPS_DEVICE Span<Carry>& saved_carry(const Place& place) const {
-    return problem.carries.at(place.outer, problem.tiling.tiles - 1 - place.tile, place.column);
+  JAXOPS_DEVICE Span<Carry>& saved_carry(const Thread& thread, int tile) const {
+    return problem.carries.spans[thread.place_of_saved(problem.tiling.tiles - 1 - tile)];
   }
-  JAXOPS_DEVICE Carries first_carry(const Place& place) const {
-    const bool has_one = problem.tiling.is_split && !problem.finds_states && !problem.finds_carries;
-    return Carries::of(has_one && keeps_carries(place) ? saved_carry(place).monoid : Carry::none(), false);
+  JAXOPS_DEVICE Carries first_carry(const Thread& thread) const {
+    const bool has_one =
+        problem.tiling.is_split() && !problem.finds_states && !problem.finds_carries;
+    if (!has_one || !keeps_carries(thread.place)) return Carries::none();
+    return Carries::of(saved_carry(thread, thread.tile_at(0)).monoid, false);
   }
-  JAXOPS_DEVICE void write_last_carry(const Place& place, Carries carry) const {
-    if (!keeps_carries(place)) return;
-    if (problem.finds_carries) {
-      saved_carry(place) = {carry.monoid, carry.restarts};
-    } else if constexpr (R::kHasInitial) {
-      const auto& dinitial = problem.dinitial;
-      if (place.tile > 0) return;
-      dinitial.store(dinitial.address(place.outer * problem.tiling.inner + place.column),
-                     carry.monoid.offset.value());
-    }
+  JAXOPS_DEVICE static auto state_before(const Thread& thread, int tile) {
+    return tile >= 0 && thread.keeps_states() ? thread.saved_state(tile) : Thread::States::none();
+  }
+  JAXOPS_DEVICE void write_dinitial(Carry carry) const {
+    const Place place(problem.tiling, opaque(block_index()));  // no registers held the first
+    if (!keeps_carries(place) || place.tile > 0) return;
+    char* at = problem.dinitial.address(place.outer * problem.tiling.inner + place.column);
+    problem.dinitial.store(at, carry.offset.value());
   }
 
   JAXOPS_DEVICE Carries carry_total(Thread& thread, Monoid before) const {
     Carry total;
     bool is_sure = false;
     if constexpr (Thread::kIsQuick) {
-      is_sure = thread.quick.carry_total(thread.x, thread.starts, thread.exclusive(), before, total);
+      is_sure =
+          thread.quick.carry_total(thread.x, thread.starts, thread.exclusive(), before, total);
     }
     if (!is_sure) total = retreat<false>(thread, before, Carry::none()).normalized();
     return Carries::of(total, thread.starts.bits >> 1);
   }
 
   // It also keeps the state before the `next` tile, if there is one.
-  JAXOPS_DEVICE void write_gradients(const Thread& thread, Monoid before, Carry later, int next) const {
+  JAXOPS_DEVICE void write_gradients(const Thread& thread, Monoid before, Carry later,
+                                     int next) const {
     bool is_sure = false;
     OwnSteps gradients[R::kInputs];
     if constexpr (Thread::kIsQuick) {
-      is_sure = thread.quick.gradients(thread.x, thread.starts, thread.exclusive(), before, later, gradients);
+      is_sure = thread.quick.gradients(thread.x, thread.starts, thread.exclusive(), before, later,
+                                       gradients);
     }
-    const auto state = next >= 0 && thread.keeps_states() ? thread.saved_state(next) : Thread::States::none();
+    const auto state = state_before(thread, next);
     if constexpr (Thread::kIsQuick) {
       JAXOPS_UNROLL
       for (int i = 0; i < R::kInputs; ++i) thread.store(i, gradients[i]);
@@ -176,11 +180,13 @@ struct Backward {
       if (!thread.has(k)) continue;
       const auto step = thread.step(k);
       const auto grad = step[R::kInputs];
-      const Monoid before = kWrites || R::kCarryNeedsStates ? thread.restarted(thread.advance(first, k), k) : first;
+      const Monoid before =
+          kWrites || R::kCarryNeedsStates ? thread.restarted(thread.advance(first, k), k) : first;
       if (thread.starts.after(k)) carry = Carry::none();
       if (!thread.exclusive()) carry = R::admit(carry, R::advance(before, step.items), grad);
       // An exclusive scan shows a step in the next result, and the last of a run in none.
-      const bool is_shown = !thread.exclusive() || !(thread.starts.after(k) || thread.ends_sequence(k));
+      const bool is_shown =
+          !thread.exclusive() || !(thread.starts.after(k) || thread.ends_sequence(k));
       typename R::T gradients[R::kInputs] = {};
       carry = is_shown ? R::retreat(carry, before, step.items, gradients) : Carry::none();
       if (thread.exclusive()) carry = R::admit(carry, before, grad);
@@ -200,9 +206,13 @@ void scan_kernel(const Call& call) {
   }
   using R = RuleFor<float>;
   const typename Pass<R, kGeneral>::Problem problem(call);
-  if (problem.variant() == kPlain) return Pass<R, kPlain>::queue(call, problem);
+  const Variant variant = problem.variant();
+  if (variant == kPlain) return Pass<R, kPlain>::queue(call, problem);
+  if (variant == kPacked) return Pass<R, kPacked>::queue(call, problem);
   if constexpr (R::kGradientIsReversed) {
-    if (problem.variant() == kReversed) return Pass<R, kReversed>::queue(call, problem);
+    constexpr auto kBoth = Variant(kPacked | kReversed);
+    if (variant == kReversed) return Pass<R, kReversed>::queue(call, problem);
+    if (variant == kBoth) return Pass<R, kBoth>::queue(call, problem);
   }
   Pass<R, kGeneral>::queue(call, problem);
 }

@@ -70,7 +70,11 @@ enum Finding { kOutputs, kStates, kAdjoints };
 template <class T, Finding kFinding>
 struct Sweep {
   static constexpr int kBlockThreads = kStateThreads, kResidentBlocks = sizeof(T) == 4 ? 3 : 2;
-  using OwnMover = Mover<T, kFinding == kAdjoints ? 2 : 1, kFinding == kOutputs ? 3 : kFinding == kStates ? 1 : 2, 1>;
+  using OwnMover = Mover<T, kFinding == kAdjoints ? 2 : 1,
+                         kFinding == kOutputs  ? 3
+                         : kFinding == kStates ? 1
+                                               : 2,
+                         1>;
   using Tile = typename OwnMover::Tile;
   using States = Pack<T, kOwnStates>;
   static constexpr int K = Tile::K;
@@ -88,7 +92,8 @@ struct Sweep {
     };
     if (tiles) mover.fetch(tile_at(0));
     const States rates = walker.rates();
-    States states = finds_totals ? States{} : walker.entering(problem.first, problem.totals, walker.chunk);
+    States states =
+        finds_totals ? States{} : walker.entering(problem.first, problem.totals, walker.chunk);
     States* checkpoints = walker.checkpoints();
     T elapsed = 0;
     bool restarts = false;
@@ -147,10 +152,11 @@ struct Sweep {
       JAXOPS_UNROLL
       for (int i = 0; i < kOwnStates; ++i) {
         // An infinite input makes NaN of a state that is not there.
-        if (walker.state(i) < int(walker.problem.states)) output = std::fma(states[i], c[i], output);
+        if (walker.state(i) < walker.problem.states) output = std::fma(states[i], c[i], output);
       }
       outputs[t % kOwnSteps] = output;
-      if ((t + 1) % kOwnSteps == 0) parts.at(walker.rank(), walker.own_channel(), t / kOwnSteps) = outputs;
+      if ((t + 1) % kOwnSteps == 0)
+        parts.at(walker.rank(), walker.own_channel(), t / kOwnSteps) = outputs;
     }
   }
 
@@ -180,41 +186,44 @@ struct Backward {
   struct Shared {
     Tile tile;
     typename Tile::Parts of_inputs, of_deltas;
-    States of_narrow[kWarps][K][2][kWalkers];  // each warp's part of the gradients of b and c
+    // Each warp's part of the gradients of b and c.
+    typename Tile::Steps of_narrow[kWarps][kWalkers][2][kBlockStates];
   };
 
   JAXOPS_DEVICE void run(Shared& shared) const {
     const OwnWalker walker(problem);
     OwnMover mover(walker, shared.tile);
-    const T* checkpoints = opaque(walker.checkpoints()->items);
+    const States* checkpoints = opaque(walker.checkpoints());
     States next_states;
     const auto fetch = [&](int tile) {
-      tile = tile < walker.first_tile ? walker.first_tile : tile;  // with a test, the last would be kept
+      tile = tile < walker.first_tile ? walker.first_tile
+                                      : tile;  // with a test, the last would be kept
       mover.fetch(tile);
-      const int order = opaque(walker.order());
-      const T* own = checkpoints + int64_t(tile) * kStateThreads * kOwnStates;
-      JAXOPS_UNROLL
-      for (int i = 0; i < kOwnStates; ++i) next_states[i] = own[i ^ order];
+      next_states = checkpoints[int64_t(tile) * kStateThreads];
     };
     if (problem.tiles) fetch(walker.end_tile - 1);
     const States rates = walker.rates();
-    States later = walker.entering(state_grad, adjoints, problem.chunks - 1 - walker.chunk), of_a = {};
+    States later = walker.entering(state_grad, adjoints, problem.chunks - 1 - walker.chunk),
+           of_a = {};
     JAXOPS_UNROLL_BY(1)
     for (int tile = walker.end_tile - 1; tile >= walker.first_tile; --tile) {
       const StepMarks marks = mover.share(tile, shared.tile);
-      States states[K + 1] = {next_states};
+      States states[K + 1] = {walker.in_own_order(next_states)};
       sync_block();
       walk_tile(shared.tile, rates, marks, [&](const auto& walk) {
         JAXOPS_UNROLL
         for (int t = 0; t < K; ++t) states[t + 1] = walk.advance(t, states[t]);
-        sync_warp();  // only so that the compiler finds the gates again: no registers are left for them
+        sync_warp();  // only so that the compiler finds the gates again: no registers are left for
+                      // them
         differentiate<K, K / 2>(walk, states, later, of_a, shared);
       });
       fetch(tile - 1);  // into the registers that those states have left
-      walk_tile(shared.tile, rates, marks, [&](const auto& walk) { differentiate<K / 2, 0>(walk, states, later, of_a, shared); });
+      walk_tile(shared.tile, rates, marks, [&](const auto& walk) {
+        differentiate<K / 2, 0>(walk, states, later, of_a, shared);
+      });
       sync_block();
       store_wide(mover, tile, marks, shared);
-      if (mover.moves_narrow()) store_narrow(walker, mover, tile, marks, shared);
+      store_narrow(walker, mover, tile, marks, shared);
     }
     walker.store(da, int64_t(walker.outer) * problem.chunks + walker.chunk, of_a);
     if (dinitial.is_given() && walker.chunk == 0) walker.store(dinitial, walker.outer, later);
@@ -229,31 +238,34 @@ struct Backward {
 
  private:
   template <int kEnd, int kFirst, class Walk>
-  JAXOPS_DEVICE static void differentiate(const Walk& walk, const States (&states)[K + 1], States& later,
-                                          States& of_a, Shared& shared) {
-    typename Tile::Steps of_inputs, of_deltas;
+  JAXOPS_DEVICE static void differentiate(const Walk& walk, const States (&states)[K + 1],
+                                          States& later, States& of_a, Shared& shared) {
+    const int thread = thread_index(), takes_c = thread / (kWarp / 2) % 2;
     JAXOPS_UNROLL
-    for (int t = kEnd - 1; t >= kFirst; --t) {
-      const States adjoints = walk.retreat(t, later), b = walk.b(t);
-      T of_input = 0, of_delta = 0;
+    for (int first = kEnd - kOwnSteps; first >= kFirst; first -= kOwnSteps) {
+      // These are stored together: no load from shared memory can be moved ahead of a store to it.
+      typename Tile::Steps of_inputs = {}, of_deltas = {}, of_narrow;
       JAXOPS_UNROLL
-      for (int i = 0; i < kOwnStates; ++i) {
-        of_input = std::fma(adjoints[i], b[i], of_input);
-        if (!walk.has_gate(t)) continue;
-        const T of_exponent = later[i] * states[t][i];
-        of_delta = std::fma(of_exponent, walk.rates[i], of_delta);
-        of_a[i] = std::fma(of_exponent, walk.delta(t), of_a[i]);
+      for (int k = kOwnSteps - 1, t = first + k; k >= 0; --k, --t) {
+        const States adjoints = walk.retreat(t, later), b = walk.b(t);
+        JAXOPS_UNROLL
+        for (int i = 0; i < kOwnStates; ++i) {
+          of_inputs[k] = std::fma(adjoints[i], b[i], of_inputs[k]);
+          if (!walk.has_gate(t)) continue;
+          const T of_exponent = later[i] * states[t][i];
+          of_deltas[k] = std::fma(of_exponent, walk.rates[i], of_deltas[k]);
+          of_a[i] = std::fma(of_exponent, walk.delta(t), of_a[i]);
+        }
+        const T of_b = over_four_channels(adjoints, walk.input(t));
+        const T of_c = over_four_channels(states[t + 1], walk.grad(t));
+        of_narrow[k] = (takes_c ? of_c : of_b) + shuffle(takes_c ? of_b : of_c, thread ^ kWarp / 2);
       }
-      of_inputs[t % kOwnSteps] = of_input, of_deltas[t % kOwnSteps] = of_delta;
-      if (t % kOwnSteps == 0) {
-        shared.of_inputs.at(OwnWalker::rank(), OwnWalker::own_channel(), t / kOwnSteps) = of_inputs;
-        shared.of_deltas.at(OwnWalker::rank(), OwnWalker::own_channel(), t / kOwnSteps) = of_deltas;
-      }
-      const T of_b = over_four_channels(adjoints, walk.input(t));
-      const T of_c = over_four_channels(states[t + 1], walk.grad(t));
-      const int thread = thread_index(), takes_c = thread / (kWarp / 2) % 2;
-      shared.of_narrow[thread / kWarp][t][takes_c][OwnWalker::rank()][OwnWalker::order()] =
-          (takes_c ? of_c : of_b) + shuffle(takes_c ? of_b : of_c, thread ^ kWarp / 2);
+      shared.of_inputs.at(OwnWalker::rank(), OwnWalker::own_channel(), first / kOwnSteps) =
+          of_inputs;
+      shared.of_deltas.at(OwnWalker::rank(), OwnWalker::own_channel(), first / kOwnSteps) =
+          of_deltas;
+      shared.of_narrow[thread / kWarp][first / kOwnSteps][takes_c]
+                      [OwnWalker::rank() * kOwnStates + OwnWalker::order()] = of_narrow;
     }
   }
 
@@ -265,7 +277,8 @@ struct Backward {
     return kept + shuffle(std::fma(own[1], factor, shuffle(own[3] * factor, far)), near);
   }
 
-  JAXOPS_DEVICE void store_wide(const OwnMover& mover, int tile, StepMarks marks, Shared& shared) const {
+  JAXOPS_DEVICE void store_wide(const OwnMover& mover, int tile, StepMarks marks,
+                                Shared& shared) const {
     const auto x = mover.own_steps(shared.tile.x), delta = mover.own_steps(shared.tile.delta);
     auto of_x = mover.sum_of(shared.of_inputs), of_delta = mover.sum_of(shared.of_deltas);
     JAXOPS_UNROLL
@@ -279,19 +292,23 @@ struct Backward {
 
   JAXOPS_DEVICE void store_narrow(const OwnWalker& walker, const OwnMover& mover, int tile,
                                   StepMarks marks, const Shared& shared) const {
-    const int t = mover.narrow_step(), which = mover.which_narrow(), count = mover.state_count(tile);
-    States sums = {};
+    const int thread = opaque(thread_index()), which = thread / kBlockStates % 2,
+              first = thread / kWarp * kOwnSteps;
+    auto sums = shared.of_narrow[0][thread / kWarp][which][thread % kBlockStates];
     JAXOPS_UNROLL
-    for (int warp = 0; warp < kWarps; ++warp) {
-      const States part = shared.of_narrow[warp][t][which][walker.rank()];
+    for (int warp = 1; warp < kWarps; ++warp) {
+      const auto part = shared.of_narrow[warp][thread / kWarp][which][thread % kBlockStates];
       JAXOPS_UNROLL
-      for (int i = 0; i < kOwnStates; ++i) sums[i] += part[i];
+      for (int k = 0; k < kOwnSteps; ++k) sums[k] += part[k];
     }
+    if (!marks.are_plain) sums = mover.without_skipped(sums, marks);
+    const int state = walker.group * kBlockStates + thread % kBlockStates, states = problem.states;
+    const int count = state < states ? mover.steps_in(tile) - first : 0;
     const int64_t row = opaque(int(walker.outer * problem.strips + walker.strip)) * problem.length;
-    T* at = of_narrow[which] + (row + int64_t(tile) * K + t) * problem.states + opaque(mover.first_state());
+    T* at = opaque(of_narrow[which] + (row + int64_t(tile) * K + first) * states + state);
     JAXOPS_UNROLL
-    for (int i = 0; i < kOwnStates; ++i) {
-      if (i < count) at[i] = marks.skips(t) ? 0 : sums[i];
+    for (int k = 0; k < kOwnSteps; ++k) {
+      if (k < count) at[k * states] = sums[k];
     }
   }
 };
@@ -301,7 +318,8 @@ void forward(const Call& call) {
   Workspace workspace(call);
   const Buffer& y = call.result("y");
   StateSpace<T> problem(call, y, workspace);
-  problem.last = problem.last.result_if_wanted(call, "state", problem.of_state(problem.shape_of(y)));
+  problem.last =
+      problem.last.result_if_wanted(call, "state", problem.of_state(problem.shape_of(y)));
   if (problem.chunks > 1) {
     launch(call, problem.blocks(), Sweep<T, kStates>{problem, true});
     CarryScans<Decay<T>, Decay<T>>::queue(call, problem.totals, {});
@@ -320,14 +338,15 @@ void backward(const Call& call) {
   const auto shares_of_strips = [&](std::string_view name) {
     return call.result(name).as<T>({problem.outer, problem.strips, problem.length, problem.states});
   };
-  const Backward<T> pass{problem,
-                         Array::if_given(call, "state_grad", of_state),
-                         problem.spans(workspace),
-                         problem.shares_of_groups(dx),
-                         problem.shares_of_groups(call.result("ddelta")),
-                         Array::result_if_wanted(call, "dinitial", of_state),
-                         {call.result("da"), {problem.outer, problem.chunks, problem.channels, problem.states}},
-                         {shares_of_strips("db"), shares_of_strips("dc")}};
+  const Backward<T> pass{
+      problem,
+      Array::if_given(call, "state_grad", of_state),
+      problem.spans(workspace),
+      problem.shares_of_groups(dx),
+      problem.shares_of_groups(call.result("ddelta")),
+      Array::result_if_wanted(call, "dinitial", of_state),
+      {call.result("da"), {problem.outer, problem.chunks, problem.channels, problem.states}},
+      {shares_of_strips("db"), shares_of_strips("dc")}};
   problem.require_whole(pass.state_grad, problem.states, problem.channels);
   if (problem.chunks > 1) {
     Sweep<T, kAdjoints> adjoints{problem, true};

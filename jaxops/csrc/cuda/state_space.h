@@ -57,7 +57,9 @@ struct StateSpace {
   }
   int64_t blocks() const { return checked_product({outer, chunks, groups, strips}); }
 
-  int64_t outer, length, channels, states, chunk_steps, tiles;
+  int64_t outer, length, chunk_steps;
+  int channels, states;
+  int tiles, last_steps;  // of the last tile
   uint32_t strips, groups, chunks;
   Array delta, a;
   Array wide[2], narrow[2];  // x and grad, for each channel; b and c, for each state
@@ -68,7 +70,8 @@ struct StateSpace {
 
   // Only the axes of a batch may broadcast.
   void require_whole(const Array& array, int64_t columns, int64_t rows) const {
-    const bool lacks_axis = (columns > 1 && array.inner.innermost() != 1) || (rows > 1 && array.step != columns);
+    const bool lacks_axis =
+        (columns > 1 && array.inner.innermost() != 1) || (rows > 1 && array.step != columns);
     if (array.is_given() && lacks_axis) refuse("an operand", "has the wrong size");
   }
 
@@ -76,10 +79,11 @@ struct StateSpace {
   StateSpace(const Call& call, const Shape& shape, Workspace& workspace)
       : outer(shape.view().outer),
         length(shape.view().length),
+        chunk_steps(call.option<int64_t>("chunk_steps")),
         channels(shape.view().inner),
         states(call.operand("a").dim(0)),
-        chunk_steps(call.option<int64_t>("chunk_steps")),
         tiles(ceil_div(length, K)),
+        last_steps((length - 1) % K + 1),
         strips(ceil_div(channels, kWarp)),
         groups(std::max<int64_t>(1, ceil_div(states, kBlockStates))),
         delta(call.operand("delta"), shape),
@@ -88,14 +92,16 @@ struct StateSpace {
         narrow{{call.operand("b"), shape.with(shape.axis + 1, states)},
                {call.operand("c"), shape.with(shape.axis + 1, states)}},
         first(Array::if_given(call, "initial", of_state(shape))),
-        marks(Operand<Marks>::if_given(call, "marks", Marks::shape_for(shape.with(shape.axis + 1, 1)))) {
+        marks(Operand<Marks>::if_given(call, "marks",
+                                       Marks::shape_for(shape.with(shape.axis + 1, 1)))) {
     if (chunk_steps <= 0 || chunk_steps % K) refuse("chunk_steps", "is no whole number of tiles");
     for (const Array* array : {&delta, wide, wide + 1}) require_whole(*array, channels, length);
     for (const Array& array : narrow) require_whole(array, states, length);
     require_whole(a, states, channels), require_whole(first, states, channels);
-    if (channels > INT32_MAX - kWarp) refuse("x", "has too many channels");
+    if (call.operand("a").leading(0) > INT32_MAX / 8) refuse("a", "is too large");
     chunks = std::max<int64_t>(1, ceil_div(length, chunk_steps));
-    checkpoints = workspace.take<States>({outer, groups, strips, call.has_operand("grad") * tiles, kStateThreads});
+    checkpoints = workspace.take<States>(
+        {outer, groups, strips, call.has_operand("grad") * tiles, kStateThreads});
     totals = spans(workspace);
   }
 };
@@ -137,6 +143,10 @@ struct Walker {
   }
   JAXOPS_DEVICE int64_t number(int i) const { return channel() * problem.states + state(i); }
 
+  JAXOPS_DEVICE static States in_own_order(States states) {
+    if (order() & 1) states = {states[1], states[0], states[3], states[2]};
+    return order() & 2 ? States{states[2], states[3], states[0], states[1]} : states;
+  }
   // a, in the units of `exp_in_units`.
   JAXOPS_DEVICE States rates() const {
     States own = load(problem.a);
@@ -150,14 +160,16 @@ struct Walker {
     if (!array.is_given()) return own;
     const int64_t row = array.outer.offset(outer) + channel() * array.step;
     Bits<T> bits[kOwnStates];
-    array.fetch([&](int i, int) { return array.address(row + state(i)); }, [&](int i) { return has(i); }, bits);
+    array.fetch([&](int i, int) { return array.address(row + state(i)); },
+                [&](int i) { return has(i); }, bits);
     array.decode(bits, own.items);
     return own;
   }
   // `row` is the index over the axes before the channels.
   JAXOPS_DEVICE void store(const Floats<T>& array, int64_t row, States own) const {
     const int64_t first = row * problem.channels * problem.states;
-    array.store([&](int i, int) { return array.address(first + number(i)); }, [&](int i) { return has(i); }, own.items);
+    array.store([&](int i, int) { return array.address(first + number(i)); },
+                [&](int i) { return has(i); }, own.items);
   }
   // The states that a walk enters its chunk with. `order` counts the chunks in its direction.
   JAXOPS_DEVICE States entering(const Operand<Floats<T>>& first, const TileSpans<Decay<T>>& carries,
@@ -166,7 +178,9 @@ struct Walker {
     JAXOPS_UNROLL
     for (int i = 0; i < kOwnStates; ++i) {
       if (order == 0 || !has(i)) continue;
-      own[i] = Span<Decay<T>>{{0, own[i]}, false}.then(carries.at(outer, order, number(i))).monoid.offset;
+      own[i] = Span<Decay<T>>{{0, own[i]}, false}
+                   .then(carries.at(outer, order, number(i)))
+                   .monoid.offset;
     }
     return own;
   }
@@ -218,7 +232,9 @@ class Mover {
         channel_(block.strip * kWarp + lane()),
         first_state_(block.group * kBlockStates + thread_index() % kWalkers * kOwnStates),
         share_(block.outer * problem_.groups + block.group) {
-    const auto row = [&](const Array& array) { return array.address(array.outer.offset(block.outer)); };
+    const auto row = [&](const Array& array) {
+      return array.address(array.outer.offset(block.outer));
+    };
     if (thread_index() == 0) {
       shared.rows = {row(problem_.delta),
                      {row(problem_.wide[0]), row(problem_.wide[1])},
@@ -232,8 +248,11 @@ class Mover {
   JAXOPS_DEVICE void fetch(int tile) {
     const int64_t first = int64_t(tile) * K;
     const int64_t own = (first + quarter() * kOwnSteps) * problem_.channels + channel_;
-    const auto fetch_wide = [&, count = own_count(tile)](const Array& array, char* row, auto& bits) {
-      array.fetch(strided(row + own * array.item_bytes, problem_.channels), [&](int k) { return k < count; }, bits);
+    const auto fetch_wide = [&, count = own_count(tile)](const Array& array, char* row,
+                                                         auto& bits) {
+      array.fetch(
+          strided(row + own * array.item_bytes, problem_.channels),
+          [&](int k) { return k < count; }, bits);
     };
     fetch_wide(problem_.delta, rows_.delta, next_delta_);
     JAXOPS_UNROLL
@@ -247,14 +266,16 @@ class Mover {
       array.fetch([&](int i, int bytes) { return at + i * bytes; },
                   [count = state_count(tile)](int i) { return i < count; }, next_narrow_);
     }
-    if (problem_.marks.data) next_marks_ = opaque(rows_.marks)[uint64_t(first) / kWordSteps * problem_.marks.step];
+    if (problem_.marks.data)
+      next_marks_ = opaque(rows_.marks)[uint64_t(first) / kWordSteps * problem_.marks.step];
   }
 
   // Puts the fetched tile in shared memory, with zeros for the steps that are skipped.
   JAXOPS_DEVICE StepMarks share(int tile, Tile& shared) {
     constexpr uint32_t kAll = (1 << K) - 1;
     const uint32_t beyond = (kAll << steps_in(tile) & kAll) << kWordSteps;
-    const uint32_t bits = (next_marks_ >> tile % (kWordSteps / K) * K & (kAll | kAll << kWordSteps)) | beyond;
+    const uint32_t bits =
+        (next_marks_ >> tile % (kWordSteps / K) * K & (kAll | kAll << kWordSteps)) | beyond;
     const StepMarks marks{bits, in_all_lanes(bits == 0)};
     const auto decoded = [&](const Array& array, const auto& bits) {
       Steps steps;
@@ -273,7 +294,7 @@ class Mover {
     if (moves_narrow()) {
       Pack<T, kOwnStates> own;
       narrow_array().decode(next_narrow_, own.items);
-      if (marks.skips(narrow_step())) own = {};
+      if (!marks.are_plain && marks.skips(narrow_step())) own = {};
       JAXOPS_UNROLL
       for (int order = 0; order < kOrders; ++order) {
         shared.narrow[which_narrow()][order][narrow_step()][thread_index() % kWalkers] = {
@@ -296,41 +317,44 @@ class Mover {
   JAXOPS_DEVICE void store(const Floats<T>& shares, int tile, StepMarks marks, Steps steps) const {
     const int64_t row = opaque(share_) * problem_.length;
     const int64_t step = problem_.channels * shares.item_bytes;
-    char* at = shares.address(opaque(channel_)) + (row + int64_t(tile) * K + quarter() * kOwnSteps) * step;
+    char* at =
+        shares.address(opaque(channel_)) + (row + int64_t(tile) * K + quarter() * kOwnSteps) * step;
     if (!marks.are_plain) steps = without_skipped(steps, marks);
-    shares.store(strided(at, int(problem_.channels)),
-                 [count = own_count(tile)](int k) { return k < count; }, steps.items);
-  }
-
-  // A mover of b or c has a walker's states at one step.
-  JAXOPS_DEVICE static int which_narrow() { return thread_index() / (K * kWalkers); }
-  JAXOPS_DEVICE static bool moves_narrow() { return kNarrow >> which_narrow() & 1; }
-  JAXOPS_DEVICE static int narrow_step() { return thread_index() / kWalkers % K; }
-  JAXOPS_DEVICE int first_state() const { return first_state_; }
-  JAXOPS_DEVICE int state_count(int tile) const {
-    return narrow_step() < steps_in(tile) ? int(problem_.states) - first_state_ : 0;
+    shares.store(
+        strided(at, int(problem_.channels)), [count = own_count(tile)](int k) { return k < count; },
+        steps.items);
   }
 
   JAXOPS_DEVICE static Steps own_steps(const typename Tile::ByChannel& array) {
     return array[lane()][quarter()];
   }
 
+  JAXOPS_DEVICE int steps_in(int tile) const {
+    return tile + 1 < problem_.tiles ? K : problem_.last_steps;
+  }
+  JAXOPS_DEVICE static Steps without_skipped(Steps steps, StepMarks marks) {
+    JAXOPS_UNROLL
+    for (int k = 0; k < kOwnSteps; ++k)
+      steps[k] = marks.skips(quarter() * kOwnSteps + k) ? 0 : steps[k];
+    return steps;
+  }
+
  private:
+  // A mover of b or c has a walker's states at one step.
+  JAXOPS_DEVICE static int which_narrow() { return thread_index() / (K * kWalkers); }
+  JAXOPS_DEVICE static bool moves_narrow() { return kNarrow >> which_narrow() & 1; }
+  JAXOPS_DEVICE static int narrow_step() { return thread_index() / kWalkers % K; }
+  JAXOPS_DEVICE int state_count(int tile) const {
+    return narrow_step() < steps_in(tile) ? problem_.states - first_state_ : 0;
+  }
+
   JAXOPS_DEVICE static int lane() { return thread_index() % kWarp; }
   JAXOPS_DEVICE static int quarter() { return thread_index() / kWarp; }
   JAXOPS_DEVICE const Array& narrow_array() const {
     return problem_.narrow[kNarrow == 3 ? which_narrow() & 1 : kNarrow - 1];
   }
-  JAXOPS_DEVICE int steps_in(int tile) const {
-    return tile + 1 < int(problem_.tiles) ? K : int((problem_.length - 1) & (K - 1)) + 1;
-  }
   JAXOPS_DEVICE int own_count(int tile) const {
     return channel_ < problem_.channels ? steps_in(tile) - quarter() * kOwnSteps : 0;
-  }
-  JAXOPS_DEVICE static Steps without_skipped(Steps steps, StepMarks marks) {
-    JAXOPS_UNROLL
-    for (int k = 0; k < kOwnSteps; ++k) steps[k] = marks.skips(quarter() * kOwnSteps + k) ? 0 : steps[k];
-    return steps;
   }
 
   const StateSpace<T>& problem_;

@@ -13,12 +13,14 @@ struct Tiled : Operand<Floats<T>> {
 
   Tiled() = default;
   Tiled(const Operand<Floats<T>>& array, const Tiling& tiling)
-      : Operand<Floats<T>>(array), step_bytes(array.step * array.item_bytes),
+      : Operand<Floats<T>>(array),
+        step_bytes(array.step * array.item_bytes),
         tile_bytes(step_bytes * K * tiling.slots) {
     const int spacing = tiling.takes_turns ? tiling.slots_in_warp : 1;
     const int period = tiling.merging.columns > 1 ? tiling.period : K;
     const int64_t run_bytes = tiling.inner * array.inner.innermost() * array.item_bytes;
-    for (int k = 0; k < K; ++k) offsets[k] = k / period * run_bytes + k % period * spacing * step_bytes;
+    for (int k = 0; k < K; ++k)
+      offsets[k] = k / period * run_bytes + k % period * spacing * step_bytes;
     stride = offsets[1] / array.item_bytes;
 
     const int vector = 16 / array.item_bytes;
@@ -85,11 +87,13 @@ class TileAccess {
   // Starts to load. Nothing waits for the bits until `arrange`.
   JAXOPS_DEVICE void fetch(const Array& array, char* start, uint32_t (&bits)[K]) const {
     if (!takes_vectors(array)) {
-      return with_scalars(array, start, [&](auto at, auto is_there) { array.fetch(at, is_there, bits); });
+      return with_scalars(array, start,
+                          [&](auto at, auto is_there) { array.fetch(at, is_there, bits); });
     }
     // Lanes read apart, but the cache keeps each line until all of it has been used.
     const auto load = [&](int vectors) {
-      const auto* own = reinterpret_cast<Vector*>(start + piece.tile * array.tile_bytes) + slot.rank * vectors;
+      const auto* own =
+          reinterpret_cast<Vector*>(start + piece.tile * array.tile_bytes) + slot.rank * vectors;
       JAXOPS_UNROLL
       for (int k = 0; k < K / 4; ++k) {
         put(k < vectors && k * (K / vectors) < slot.own_count(piece) ? own[k] : Vector{}, k, bits);
@@ -171,7 +175,9 @@ class TileAccess {
       }
     }();
     if (piece.is_whole) return use(at, [](int) { return true; });
-    use(at, [apart = opaque(spacing), left = piece.count - skipped](int k) { return k * apart < left; });
+    use(at, [apart = opaque(spacing), left = piece.count - skipped](int k) {
+      return k * apart < left;
+    });
   }
 
   // The slots trade their vectors first, so that each store fills whole sectors.
@@ -181,10 +187,12 @@ class TileAccess {
     const int in_warp = place.tiling.slots_in_warp, turn = opaque(place.slot_in_warp());
     const int of_first_slot = (thread_index() % kWarp - turn) * kVectors;
     const auto entry = [&](int index) -> Vector& {
-      return own_warps<Vector>()[index ^ (index >> 3 & 3)];  // so that eight lanes meet different banks
+      return own_warps<Vector>()[index ^
+                                 (index >> 3 & 3)];  // so that eight lanes meet different banks
     };
     JAXOPS_UNROLL
-    for (int k = 0; k < kVectors; ++k) entry(of_first_slot + slot.rank * kVectors + k) = take(k, words);
+    for (int k = 0; k < kVectors; ++k)
+      entry(of_first_slot + slot.rank * kVectors + k) = take(k, words);
     sync_warp();
     JAXOPS_UNROLL
     for (int k = 0; k < kVectors; ++k) {
@@ -200,7 +208,8 @@ class TileAccess {
     const int columns = place.tiling.columns, turn = opaque(place.slot_in_warp());
     const int of_first_slot = thread_index() % kWarp - turn * columns;
     Vector* own = own_warps<Vector>() + (of_first_slot + slot.rank * columns) * (kRow / 4);
-    uint32_t* first = own_warps<uint32_t>() + (of_first_slot + turn / K * columns) * kRow + turn % K;
+    uint32_t* first =
+        own_warps<uint32_t>() + (of_first_slot + turn / K * columns) * kRow + turn % K;
     const auto in_turn = [&](int k) -> uint32_t& { return first[place.tiling.traded[k]]; };
     JAXOPS_UNROLL
     for (int k = 0; k < K; ++k) {

@@ -23,8 +23,7 @@ struct Tiling {
   // A thread's steps in shared memory, padded so that the lanes meet different banks.
   static constexpr int kTradedRow = kSteps<float> + 4;
 
-  Tiling(const View& view, int steps, int column_bits, int slot_bits, bool is_split,
-         Merging merging = {})
+  Tiling(const View& view, int steps, int column_bits, int slot_bits, Merging merging = {})
       : outer(ceil_div(view.outer, merging.rows)),
         length(view.length * merging.rows * merging.columns),
         inner(ceil_div(view.inner, merging.columns)),
@@ -38,8 +37,7 @@ struct Tiling {
         tile_steps(slots * steps),
         takes_turns(columns < 8 && slots > 1),
         tiles(std::max<int64_t>(1, ceil_div(length, tile_steps))),
-        is_split(is_split && tiles > 1),
-        own_tiles(is_split ? 1 : tiles),
+        own_tiles(tiles),
         merging(merging),
         period(merging.rows * merging.columns > 1 ? view.length : 0),
         whole_rows(view.outer / merging.rows),
@@ -52,6 +50,14 @@ struct Tiling {
     }
   }
 
+  Tiling split(int tiles_each) const {
+    Tiling split = *this;
+    split.own_tiles = tiles_each, split.parts = ceil_div(tiles, tiles_each);
+    split.tiles = split.parts * tiles_each;
+    return split;
+  }
+  JAXOPS_ANYWHERE bool is_split() const { return parts > 1; }
+
   // The least number of bits that can number `count` things, up to `most`.
   static int bits_for(int64_t count, int most) {
     int bits = 0;
@@ -59,9 +65,8 @@ struct Tiling {
     return bits;
   }
 
-  int64_t bundles() const { return checked_product({outer, strips, is_split ? tiles : 1}); }
+  int64_t bundles() const { return checked_product({outer, strips, parts}); }
   int64_t blocks() const { return ceil_div(bundles(), kThreads >> (column_bits + slot_bits)); }
-
 
   int64_t outer, length, inner, strips;  // of the merged sequences
   int column_bits, slot_bits;
@@ -70,11 +75,10 @@ struct Tiling {
   // narrow, the slots of a warp take its steps in turn, and then trade them.
   bool takes_turns;
   int tiles;
-  bool is_split;  // whether a bundle takes one tile, or all of them in turn
-  int own_tiles;
+  int own_tiles, parts = 1;  // a split sequence has a bundle for each part
   Merging merging;
-  int period;               // the length of a merged run, or 0
-  uint32_t run_starts = 0;  // a bit for each multiple of that
+  int period;                                       // the length of a merged run, or 0
+  uint32_t run_starts = 0;                          // a bit for each multiple of that
   int64_t whole_rows, whole_columns, short_length;  // those after them hold fewer runs
   int traded[kSteps<float>] = {};  // where the steps that a thread takes in turn belong
 };
@@ -97,14 +101,15 @@ class Exchange {
 struct Place {
   JAXOPS_DEVICE Place(const Tiling& tiling, int block) : tiling(tiling) {
     const int bundle_bits = tiling.column_bits + tiling.slot_bits;
-    int64_t bundle = (int64_t(block) << (kThreadBits - bundle_bits)) + (thread_index() >> bundle_bits);
+    int64_t bundle =
+        (int64_t(block) << (kThreadBits - bundle_bits)) + (thread_index() >> bundle_bits);
     outer = tiling.strips == 1 ? bundle : bundle / tiling.strips;
     column = ((bundle - outer * tiling.strips) << tiling.column_bits) +
              (thread_index() & (tiling.columns - 1));
     tile = 0;
-    if (tiling.is_split) {
-      const int64_t row = tiling.outer == 1 ? outer >= tiling.tiles : outer / tiling.tiles;
-      tile = outer - row * tiling.tiles, outer = row;
+    if (tiling.is_split()) {
+      const int64_t row = tiling.outer == 1 ? outer >= tiling.parts : outer / tiling.parts;
+      tile = (outer - row * tiling.parts) * tiling.own_tiles, outer = row;
     }
     is_active = outer < tiling.outer && column < tiling.inner;
     is_whole = outer < tiling.whole_rows && column < tiling.whole_columns;

@@ -66,7 +66,8 @@ void launch(const Call&, int64_t blocks, Program program) {
   static_assert(std::is_trivial_v<Shared> && sizeof(Shared) <= 48 << 10);
   if (!has_blocks(blocks)) return;
   const auto shared = std::make_unique<Shared>();
-  emulator::run_grid(blocks, Program::kBlockThreads, shared.get(), sizeof(Shared), [&] { program.run(*shared); });
+  emulator::run_grid(blocks, Program::kBlockThreads, shared.get(), sizeof(Shared),
+                     [&] { program.run(*shared); });
 }
 
 }  // namespace jaxops::gpu
