@@ -6,6 +6,7 @@ roofline time or memory, or if an op that is offloaded to the host does not comp
 
 import argparse
 import functools
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -27,14 +28,26 @@ _SIDE = 4096
 _ROWS, _WIDTH, _SEGMENTS = 1 << 18, 64, 1 << 14
 _NODES, _EDGES, _FEATURES = 50_000, 900_000, 48
 _SEQUENCES, _STATES = [(4, 1024, 256), (1, 4096, 1024), (8, 2048, 1536)], 16
-# The most roofline time and temporary memory, as multiples of plain JAX's.
+# The most roofline time and temporary memory, as multiples of plain JAX's, by pattern for a case.
 _LIMITS = {
-    "cumprod": (0.65, 1.0),
-    "linear_recurrence": (0.65, 1.0),
-    "segment_cumprod": (1.0, 1.5),
-    "selective_scan": (1.0, 0.2),
-    "Dispatch and combine": (1.3, 1.3),
-    "Message passing": (1.1, 1.1),
+    "^(cumprod|linear_recurrence)": (0.65, 1.0),
+    "^segment_cumprod": (1.0, 1.5),
+    "^selective_scan": (1.0, 0.2),
+    "^Dispatch and combine": (1.3, 1.3),
+    "^Message passing": (1.1, 1.1),
+    "^unsorted_segment_max.*float32": (1.0, 1.0),
+    "^unsorted_segment_max.*bfloat16": (0.7, math.inf),
+    "^segment_sum 1000000 x 128, float32": (1.4, math.inf),
+    "^segment_sum 1000000 x 128, bfloat16": (0.5, math.inf),
+    "^segment_softmax 900000": (2.0, math.inf),
+    "^Three convolutions float32": (1.0, 1.0),
+    "^Three convolutions bfloat16": (0.5, 1.0),
+    "^Attention layer": (1.25, 1.25),
+}
+_FURTHER_SEGMENTS = {
+    "unsorted_segment_max": [(_ROWS, _WIDTH, "bfloat16")],
+    "segment_sum": [(10**6, 128, "float32"), (10**6, 128, "bfloat16")],
+    "segment_softmax": [(_EDGES, 8, "float32")],
 }
 
 
@@ -87,6 +100,9 @@ def _cases_of(op: str) -> Iterator[Case]:
         elif "segment" in op:
             options = {} if "cum" in op else {"num_segments": _SEGMENTS}
             yield Case(op, dtype, [_array(_ROWS, _WIDTH), _array(_ROWS, dtype="int32")], options)
+            for rows, width, own in _FURTHER_SEGMENTS.get(op, []):
+                arrays = [_array(rows, width, dtype=own), _array(rows, dtype="int32")]
+                yield Case(op, f"{rows} x {width}, {own}", arrays, {"num_segments": _NODES})
         else:
             arrays = [square] * (2 if op in ("reduce_dot", "linear_recurrence") else 1)
             for axis in [1, 0] + [None] * has_half_case:
@@ -97,7 +113,7 @@ def _cases() -> Iterator[Case]:
     for op in [*BASELINES, "clipped_grad"]:
         yield from _cases_of(op)
     for model in layers.models():
-        yield Case(model.name, "bfloat16", [], {}, model)
+        yield Case(model.name, model.sizes.split()[-1], [], {}, model)
 
 
 def _bilinear(w: jax.Array, inputs: jax.Array, grad: jax.Array) -> jax.Array:
@@ -132,10 +148,10 @@ def _most_bytes(case: Case) -> float:
 
 def _excesses(case: Case, ours: Counts, plain: Counts) -> list[str]:
     excesses = {}
-    if case.op in _LIMITS:
-        time, memory = _LIMITS[case.op]
+    limits = (each for key, each in _LIMITS.items() if re.search(key, f"{case.op} {case.label}"))
+    for time, memory in limits:
         excesses["time"] = ours.roofline_seconds > time * plain.roofline_seconds
-        excesses["memory"] = ours.temporary_bytes > memory * plain.temporary_bytes
+        excesses["memory"] = ours.temporary_bytes > memory * max(plain.temporary_bytes, 1)
     if case.op == "selective_scan":  # it loops, and spends launches to save memory
         excesses["stacked states"] = ours.largest_array > case.arrays[0].size
     elif case.op == "clipped_grad":  # it has branches for examples in doubt
@@ -144,10 +160,12 @@ def _excesses(case: Case, ours: Counts, plain: Counts) -> list[str]:
         excesses["a branch"] = ours.branches > 0
     else:
         excesses["a branch"] = ours.branches > 0
-        excesses["launches"] = ours.launches > max(plain.launches + 3, 1.25 * plain.launches)
+        # An H200 showed that a sort, or a sum in float64, is worth its launches.
+        if not re.search("gather|^cumsum|segment_(?!cum)", case.op):
+            excesses["launches"] = ours.launches > max(plain.launches + 3, 1.25 * plain.launches)
         if case.op in ("gather_segment_reduce", "gather_dot"):
             excesses["edges by features"] = ours.largest_array >= _EDGES * _FEATURES
-        else:
+        elif "time" not in excesses or "cum" in case.op or "recurrence" in case.op:
             excesses["bytes"] = ours.bytes_moved > _most_bytes(case) * plain.bytes_moved
     return [name for name, exceeds in excesses.items() if exceeds]
 

@@ -1,7 +1,8 @@
 """Estimates what each launch of a compiled program would cost an H100.
 
-A launch takes as long as the slowest of its bytes, its matmuls and its other arithmetic. That sees
-no atomics or caches, and gives all plain arithmetic one price.
+A launch takes as long as the slowest of its bytes, its matmuls, its other arithmetic and its
+atomic additions. That sees no caches, gives all plain arithmetic one price, and takes ids to be
+even. A scatter under `jax.named_scope("redo")` is taken to drop every row, as on ordinary data.
 """
 
 import math
@@ -16,6 +17,9 @@ _MATMULS = {"bf16": 989e12, "f16": 989e12, "tf32": 495e12}
 _WITHOUT_TENSOR_CORES = 67e12
 _ARITHMETIC = 25e12  # a mix of float32, integers and float64
 _SHORTEST_LAUNCH = 2e-6
+# Fitted to an H200's scatters: sectors of 32 bytes a second, and how much longer a half type takes.
+_ATOMIC_SECTORS, _HALF_ATOMICS = 95e9, 3.2
+_SORT, _SORTED_ROW = 30e-6, 55e-12  # a guess
 
 # These name or regroup buffers, and launch nothing.
 _BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
@@ -52,7 +56,8 @@ def run_of(computation: Computation) -> Run:
         elif op.opcode not in _BOOKKEEPING and not op.opcode.endswith("-done"):
             moved, matmuls = _bytes(op), sum(map(_matmul_seconds, _steps(op)))
             arithmetic = sum(map(_operations, _steps(op))) / _ARITHMETIC
-            seconds = max(moved / _BYTES, matmuls, arithmetic, _SHORTEST_LAUNCH)
+            by_id = sum(map(_scatter_or_sort_seconds, _steps(op)))
+            seconds = max(moved / _BYTES, matmuls, arithmetic, by_id, _SHORTEST_LAUNCH)
             launches.append(Launch(op, moved, seconds))
     return Run(launches, branches)
 
@@ -94,7 +99,31 @@ def _operations(op: Instruction) -> int:
     return combined * sum(step.opcode not in _NO_ARITHMETIC for step in op.calls[0].instructions)
 
 
+def _is_redo(op: Instruction) -> bool:
+    return op.opcode == "scatter" and "/redo/" in op.attributes
+
+
+def _scatter_or_sort_seconds(op: Instruction) -> float:
+    if op.opcode == "sort":
+        return _SORT + _SORTED_ROW * op.size
+    if op.opcode != "scatter" or "unique_indices=true" in op.attributes or _is_redo(op):
+        return 0
+    if all(step.opcode != "add" for step in op.calls[0].instructions):
+        return 0  # an extreme looks first, and seldom needs its atomic
+    updates = op.operands[2].results[0]
+    rows = updates.shape[0]
+    width, sectors = updates.size // rows, math.ceil(updates.bytes / rows / 32)
+    if "indices_are_sorted=true" in op.attributes:  # a run of one id is added in registers
+        rows = min(rows, op.size // width + rows // 32)
+    # A thread takes four neighbouring elements. Only float32 adds them in one instruction.
+    passes = 1 if width % 4 or updates.dtype == "f32" else 4
+    slowness = _HALF_ATOMICS if updates.dtype in ("bf16", "f16") else 1
+    return rows * sectors * passes * slowness / _ATOMIC_SECTORS
+
+
 def _bytes(op: Instruction) -> int:
+    if redo := next(filter(_is_redo, _steps(op)), None):
+        return redo.operands[2].bytes // 8  # its threads still start, and read their ids
     if op.opcode == "fusion":
         instructions, root = op.calls[0]
         return _written(root) + sum(_read(x, root) for x in instructions if x.opcode == "parameter")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core import cpu_library, cuda_library
+from jaxops._core import cpu_library, cuda_library, paths
 from tests.helpers import kernel_calls, run_python
 
 WITHOUT_KERNELS = """
@@ -103,6 +103,7 @@ def test_a_gpu_takes_a_kernel_when_asked(monkeypatch):
         (13000, ["9.0", "10.0"], "has 13.0, so it cannot compile them for the GPU 10.0"),
         (13010, ["10.0", "12.0"], None),
         (14000, ["12.1"], None),
+        (13010, ["9.0", "9.1"], "the GPU 9.1 refused them: out of memory"),
         (13010, ["9.0", "7.5"], "they need compute capability 8.0, and the GPU 7.5 has 7.5"),
     ],
 )
@@ -111,13 +112,20 @@ def test_cuda_kernels_load_only_where_they_can_launch(driver, capabilities, fail
         jaxops_built_with_cuda=lambda: 13010,
         jaxops_driver_has_cuda=lambda: driver,
         jaxops_machine_code=lambda: b"sm_80,sm_90",
+        jaxops_load_onto=lambda number: b"out of memory" if number == "9.1" else None,
     )
     gpus = [
-        SimpleNamespace(platform="gpu", device_kind=f"GPU {number}", compute_capability=number)
+        SimpleNamespace(
+            platform="gpu",
+            device_kind=f"GPU {number}",
+            compute_capability=number,
+            local_hardware_id=number,
+        )
         for number in capabilities
     ]
     registered = []
     monkeypatch.setattr(jax, "local_devices", lambda: gpus or [SimpleNamespace(platform="cpu")])
+    monkeypatch.setattr(cuda_library, "find_library", lambda _: True)
     monkeypatch.setattr(cuda_library, "open_library", lambda _: library)
     monkeypatch.setattr(cuda_library, "register_kernels", lambda *_: registered.append(True))
     found = cuda_library.load_failure.__wrapped__()
@@ -180,18 +188,40 @@ def test_asking_for_a_library_that_was_not_built_warns(choose):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "is_default"),
+    ("name", "shape", "dtype", "is_default"),
     [
-        ("cumsum", (4096, 4096), True),
-        ("cumsum", (1024, 4096), False),
-        ("cumsum", (4, 1 << 22), False),
-        ("cumprod", (4096, 4096), False),
+        ("cumsum", (1024, 4096), "float32", True),
+        ("cumsum", (1023, 4096), "float32", False),
+        ("cumsum", (1 << 20, 17), "bfloat16", True),
+        ("cumsum", (1 << 20, 16), "bfloat16", False),
+        ("cumprod", (1 << 15, 2), "float16", True),
+        ("cumprod", (1 << 16, 1), "float16", False),
+        ("cumprod", (255, 256), "float32", False),
+        ("cumprod", (4096, 4096), "float64", False),
+        ("linear_recurrence", (4096, 16), "float32", True),
+        ("linear_recurrence", (8192, 15), "float32", False),
     ],
 )
-def test_unasked_a_gpu_takes_a_kernel_only_for_a_large_cumsum(name, shape, is_default, monkeypatch):
+def test_unasked_a_gpu_takes_a_kernel_where_it_wins(
+    name, shape, dtype, is_default, monkeypatch, x64
+):
     monkeypatch.setattr(cuda_library, "load_failure", lambda: None)
-    traced = jax.jit(lambda x: getattr(jaxops, name)(x, 1)).trace(jax.ShapeDtypeStruct(shape, "f"))
+    gates = [0.5] * (name == "linear_recurrence")
+    traced = jax.jit(lambda x: getattr(jaxops, name)(*gates, x, 1)).trace(
+        jax.ShapeDtypeStruct(shape, dtype)
+    )
     assert ("@jaxops_cuda" in traced.lower(lowering_platforms=("cuda",)).as_text()) == is_default
+
+
+def test_a_gpu_without_the_kernels_is_told_once_how_to_get_them(monkeypatch):
+    monkeypatch.setattr(cuda_library, "find_library", lambda _: None)
+    monkeypatch.setattr(cuda_library, "load_failure", cuda_library.load_failure.__wrapped__)
+    paths._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="CUDA kernels.*has none.*JAXOPS_CUDA=1") as warned:
+        for op in (jaxops.cumprod, jaxops.cumlogsumexp):
+            traced = jax.jit(op).trace(jax.ShapeDtypeStruct((1 << 16,), "f"))
+            assert not kernel_calls(traced.lower(lowering_platforms=("cuda",)).as_text())
+    assert len(warned) == 1
 
 
 WITHOUT_WHAT_JAX_MAY_DROP = """

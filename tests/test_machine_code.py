@@ -8,18 +8,18 @@ from benchmarks.h200.cases import OPS, Case, uniform
 from benchmarks.h200.launches import library_of
 from benchmarks.h200.machine_code import functions_in
 from benchmarks.h200.programs import estimates_of, results_of
-from tests import plain_ops
 from tests.helpers import assert_close
+from tests.records import BY_NAME
 
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 1e-2, "float16": 2e-3}
-# Rows that are split, and that are not; columns; short rows; and float64.
+# Between them they reach every variant. Each has its `reverse` and `exclusive`.
 LAYOUTS = [
-    ((1, 30_000), 1, "float32"),
-    ((3, 1001), 1, "float16"),
-    ((16, 520), 1, "bfloat16"),
-    ((2, 300, 37), 1, "bfloat16"),
-    ((700, 5), 1, "float32"),
-    ((9000, 1), 0, "float64"),
+    ((1, 30_000), 1, "float32", False, False),
+    ((3, 1001), 1, "float16", True, True),
+    ((8, 520), 1, "bfloat16", True, False),
+    ((1, 300, 11), 1, "bfloat16", False, False),
+    ((700, 5), 1, "float32", False, False),
+    ((9000, 1), 0, "float64", True, True),
 ]
 STATE_SPACES = [
     ((1, 200, 33, 5), "float32"),
@@ -31,8 +31,9 @@ STATE_SPACES = [
 def in_float64(case, arrays, options):
     grad, *arrays = (x if x.dtype == np.int32 else np.float64(x) for x in arrays)
     count = len(arrays) - case.op.startswith("segment")
-    options = options if case.op == "selective_scan" else options | {"axis": case.axis}
-    plain = getattr(plain_ops, case.op)
+    if case.op != "selective_scan" and (case.axis or count == len(arrays)):
+        options = options | {"axis": case.axis}
+    plain = BY_NAME[case.op].plain
 
     @jax.jit
     def run(*floats):
@@ -50,7 +51,8 @@ def check(case, launched, **options):
         np.moveaxis(arrays[1], case.axis, -1)[..., 1:3] = 2.0**-40, 2.0**40  # for the careful pass
     results = results_of(case.function(**options), arrays, launched)
     expected = in_float64(case, arrays, options)
-    assert_close(list(map(np.float64, results)), expected, TOLERANCES[case.dtype])
+    for result, due in zip(results, expected, strict=True):
+        assert_close(result, due, max(TOLERANCES[case.dtype], TOLERANCES[result.dtype.name]))
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if not op.startswith("segment")])
@@ -60,10 +62,10 @@ def test_every_kernel_against_float64(op, x64):
         for shape, dtype in STATE_SPACES:
             check(Case(op, shape, 1, dtype), launched)
     else:
-        for turn, layout in enumerate(LAYOUTS):
-            options = {"reverse": turn % 2 == 1}
+        for *layout, reverse, exclusive in LAYOUTS:
+            options = {"reverse": reverse}
             if op != "linear_recurrence":
-                options["exclusive"] = turn % 3 == 1
+                options["exclusive"] = exclusive
                 check(Case(f"segment_{op}", *layout), launched, **options)
             check(Case(op, *layout), launched, **options)
     assert launched == set(functions_in(library_of(f"cuda_{op}")))

@@ -42,6 +42,7 @@ BAD = {
     ],
     "implementation": [("cuda", "'xla' or 'native', got 'cuda'")],
     "keepdims": [("yes", "True or False, got 'yes'")],
+    "indices_are_sorted": [(None, "True or False, got None")],
     "exclusive": [(None, "True or False, got None")],
     "reverse": [([1, 0], "True or False")],
     "transpose_a": [(2, "True or False, got 2")],

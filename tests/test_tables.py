@@ -11,8 +11,16 @@ from jax import lax
 
 import jaxops
 from tests import plain_ops
-from tests.helpers import FORMS_OF, assert_close, optimised, random_like, squash
-from tests.records import both_paths
+from tests.helpers import (
+    FORMS_OF,
+    assert_close,
+    check_kernel_against_float64,
+    optimised,
+    random_like,
+    squash,
+)
+from tests.records import BY_NAME, both_paths
+from tests.samples import Sample
 
 on_a_cpu = pytest.mark.skipif(bool(FORMS_OF), reason="it is about what XLA does for a CPU")
 ROWS = 4000
@@ -156,3 +164,24 @@ def test_a_batch_of_gather_dot_gives_a_shared_table_one_gradient(shared):
         return squash(jax.vmap(scores)(own, ids))
 
     assert _temporary_bytes(jax.grad(loss), TABLE) < TABLE.nbytes
+
+
+@on_a_cpu
+@pytest.mark.parametrize("count", [96, 97])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "segment_max",
+        *(
+            pytest.param(f"segment_{name}", marks=pytest.mark.medium)
+            for name in ("prod", "stdev", "logsumexp")
+        ),
+    ],
+)
+def test_few_rows_on_both_sides_of_an_eighth_of_the_segments(name, count, x64):
+    rng = np.random.default_rng(0)
+    ids = np.int32([5, 90, 5, -1, 0, 97, 5, 0, 95, 90, 2**30, 0])
+    sample = Sample(data=rng.standard_normal((12, 2)), segment_ids=ids, num_segments=count)
+    if name == "segment_max":
+        sample = sample.replace(fill_value=np.array(3.0))
+    check_kernel_against_float64(BY_NAME[name], sample, ["float32"])

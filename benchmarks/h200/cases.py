@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import jaxops
 from benchmarks.h200.timing import BANDWIDTH
 
 Shape = tuple[int, ...]
+MODELLED = Path(__file__).with_name("modelled.json")  # microseconds by case, from `--save`
 SCANS = "cumsum", "cumprod", "cumlogsumexp"
 OPS = *SCANS, *(f"segment_{name}" for name in SCANS), "linear_recurrence", "selective_scan"
 

@@ -4,6 +4,7 @@ It needs nvcc, cuobjdump and nvdisasm on the PATH, and keeps what it compiles in
 """
 
 import argparse
+import json
 import math
 import multiprocessing
 import os
@@ -17,7 +18,7 @@ from pathlib import Path
 import jax
 
 from benchmarks.h200 import calibration
-from benchmarks.h200.cases import OPS, Case, all_cases
+from benchmarks.h200.cases import MODELLED, OPS, Case, all_cases
 from benchmarks.h200.launches import SOURCES, library_of
 from benchmarks.h200.machine_code import functions_in
 from benchmarks.h200.programs import estimates_of
@@ -66,7 +67,7 @@ def _calibration_row(case: Case) -> list[str]:
 
 def _report(
     headings: Sequence[str], row: Callable[[Case], list[str]], cases: Iterable[Case], sources: Path
-) -> None:
+) -> list[list[str]]:
     cases = list(cases)
     kernels = {f"cuda_{case.op.removeprefix('segment_')}" for case in cases}
     # Each file is compiled before the processes that would otherwise race to do so.
@@ -75,8 +76,7 @@ def _report(
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as processes:
         rows = list(processes.map(row, cases[::-1]))[::-1]  # the slowest come last
     print(table([*headings, ""], rows))
-    if misses := sum(bool(row[-1]) for row in rows):
-        sys.exit(f"{misses} of {len(rows)} cases miss their limits")
+    return rows
 
 
 def main() -> None:
@@ -84,6 +84,7 @@ def main() -> None:
     parser.add_argument("--case", nargs=4, metavar=("OP", "SHAPE", "AXIS", "DTYPE"))
     parser.add_argument("--only", default="", help="a pattern for the cases of the table")
     parser.add_argument("--calibration", action="store_true", help="beside measured times")
+    parser.add_argument("--save", action="store_true", help=f"the times, in {MODELLED.name}")
     arguments = parser.parse_args()
     if arguments.case:
         op, shape, axis, dtype = arguments.case
@@ -95,7 +96,12 @@ def main() -> None:
     chosen = (case for case in cases if re.search(arguments.only, str(case)))
     if arguments.calibration:
         headings = ["Case", "Modelled (µs)", "Measured (µs)", "Ratio"]
-        _report(headings, _calibration_row, chosen, calibration.timed_sources())
+        rows = _report(headings, _calibration_row, chosen, calibration.timed_sources())
     else:
         headings = ["Case", "Modelled (µs)", "Limit (µs)", "Floors", "Launches", "Instructions"]
-        _report(headings, _row, chosen, SOURCES)
+        rows = _report(headings, _row, chosen, SOURCES)
+        if arguments.save:
+            times = json.loads(MODELLED.read_text()) | {row[0]: int(row[1]) for row in rows}
+            MODELLED.write_text(json.dumps(times, indent=1) + "\n")
+    if misses := sum(bool(row[-1]) for row in rows):
+        sys.exit(f"{misses} of {len(rows)} cases miss their limits")

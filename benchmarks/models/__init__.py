@@ -1,11 +1,12 @@
 """Whole models. A step gives the gradients of the parameters, with jaxops and in plain JAX."""
 
-from benchmarks.models import graphs, layers, rays, sequences
+from benchmarks.models import graphs, layers, molecules, rays, sequences
 from benchmarks.models.parts import Model
 
 
 def models() -> list[Model]:
-    return [*graphs.models(20_000, 200_000), *sequences.models(), rays.model(8192, 500_000)]
+    networks = [*graphs.models(20_000, 200_000), *molecules.models()]
+    return [*networks, *sequences.models(), rays.model(8192, 500_000)]
 
 
 def large_models() -> list[Model]:

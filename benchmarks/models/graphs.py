@@ -16,7 +16,7 @@ from benchmarks.models.parts import Model, Step, cross_entropy, dense_layers, pe
 _HEADS = 8
 
 
-def _additive_attention(ops: Any, layer: Any, x: Array, sources: Array, targets: Array) -> Array:
+def additive_attention(ops: Any, layer: Any, x: Array, sources: Array, targets: Array) -> Array:
     """A layer of Velickovic et al. (2018)."""
     h = (x @ layer["values"]).reshape(len(x), _HEADS, -1)
     sending, receiving = ((h * layer[end]).sum(-1) for end in ("source", "target"))
@@ -33,10 +33,11 @@ def _dot_attention(ops: Any, layer: Any, x: Array, sources: Array, targets: Arra
     return _attend(ops, v, scores, sources, targets)
 
 
-def _convolution(ops: Any, layer: Any, x: Array, sources: Array, targets: Array) -> Array:
+def convolution(ops: Any, layer: Any, x: Array, sources: Array, targets: Array) -> Array:
     """A layer of Kipf and Welling (2017)."""
     h, nodes = x @ layer["values"], len(x)
-    scales = jax.lax.rsqrt(1 + jax.ops.segment_sum(jnp.ones(len(targets)), targets, nodes))[:, None]
+    scales = jax.lax.rsqrt(1 + jax.ops.segment_sum(jnp.ones(len(targets)), targets, nodes))
+    scales = scales[:, None].astype(h.dtype)
     heard = ops.gather_segment_reduce(h * scales, sources, targets, nodes, reduction="sum")
     return jax.nn.relu((heard + h * scales) * scales)
 
@@ -77,7 +78,7 @@ def models(nodes: int, edges: int) -> Iterator[Model]:
     model = partial(_graph_model, nodes, edges)
     dense, each_head = (64, 64), (_HEADS, 8)
     shapes = {"values": dense, "source": each_head, "target": each_head}
-    yield model("Graph attention", "8 heads of 8", _additive_attention, shapes)
+    yield model("Graph attention", "8 heads of 8", additive_attention, shapes)
     shapes = dict.fromkeys(["queries", "keys", "values"], dense)
     yield model("Graph transformer", "8 heads of 8", _dot_attention, shapes)
-    yield model("Graph convolution", "64", _convolution, {"values": dense})
+    yield model("Graph convolution", "64", convolution, {"values": dense})

@@ -1,4 +1,4 @@
-"""Layers in bfloat16 that gather and scatter rows, at the sizes of a GPU."""
+"""Layers that gather and scatter rows, at the sizes of a GPU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +11,7 @@ from jax import Array, lax
 
 import jaxops
 from benchmarks import plain_jax
+from benchmarks.models import graphs
 from benchmarks.models.parts import Model, Step
 
 _TOKENS, _CHOICES, _WIDTH = 16_384, 2, 1024
@@ -41,22 +42,35 @@ def _weighted_neighbours(ops: Any, params: Any, sources: Array, targets: Array) 
     return jax.nn.relu(sums)
 
 
+def _convolutions(ops: Any, params: Any, *edges: Array) -> Array:
+    h, *layers = params
+    for w in layers:
+        h = graphs.convolution(ops, {"values": w}, h, *edges)
+    return h
+
+
+def _attention(ops: Any, params: Any, *edges: Array) -> Array:
+    layer = dict(zip(["values", "source", "target"], params[1:], strict=True))
+    return graphs.additive_attention(ops, layer, params[0], *edges)
+
+
 def _layer(
     name: str,
     sizes: str,
     layer: Step,
     shapes: list[tuple[int, ...]],
     make_ids: Callable[[np.random.Generator], Any],
+    dtype: str = "bfloat16",
 ) -> Model:
     def make(rng: np.random.Generator) -> list[Any]:
-        params = [(rng.standard_normal(s, np.float32) / 8).astype(jnp.bfloat16) for s in shapes]
+        params = [(rng.standard_normal(s, np.float32) / 8).astype(jnp.dtype(dtype)) for s in shapes]
         return [params, *make_ids(rng).astype(np.int32)]
 
     def loss(ops: Any, *arrays: Any) -> Array:
         return jnp.square(layer(ops, *arrays).astype(np.float32)).sum()
 
     ours, plain = (jax.grad(partial(loss, ops)) for ops in (jaxops, plain_jax))
-    return Model(name, f"{sizes}, bfloat16", make, ours, [plain])
+    return Model(name, f"{sizes}, {dtype}", make, ours, [plain])
 
 
 def models() -> list[Model]:
@@ -82,5 +96,17 @@ def models() -> list[Model]:
         ),
         _layer(
             "Weighted neighbours", graph, _weighted_neighbours, [nodes, square, (_EDGES,)], edges
+        ),
+        *(
+            _layer("Three convolutions", graph, _convolutions, [nodes, *[square] * 3], edges, dtype)
+            for dtype in ("float32", "bfloat16")
+        ),
+        _layer(
+            "Attention layer",
+            graph,
+            _attention,
+            [nodes, square, (8, 16), (8, 16)],
+            edges,
+            "float32",
         ),
     ]

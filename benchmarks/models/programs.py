@@ -105,12 +105,12 @@ def _tangents() -> Iterator[Model]:
         yield Model(f"Tangent of `{op}`", "8 x 1024 x 128", data, ours, plain)
 
 
-def _forces() -> Model:
+def _forces(heads: int) -> Model:
     """An interatomic potential, trained on the gradient of its energy."""
     atoms, edges = 5_000, 100_000
 
     def make(rng: np.random.Generator) -> list[Any]:
-        params = dense_layers(rng, 3, 64), dense_layers(rng, 64, 64, 1), rng.standard_normal(8)
+        params = dense_layers(rng, 3, 64), dense_layers(rng, 64, 64, 1), rng.standard_normal(heads)
         return [params, *rng.standard_normal((2, atoms, 3)), *rng.integers(atoms, size=(2, edges))]
 
     def energy(ops: Any, params: Any, places: Array, sources: Array, targets: Array) -> Array:
@@ -119,7 +119,12 @@ def _forces() -> Model:
         h = jnp.tanh(perceptron(params[0], places))
         for _ in range(2):
             heard = ops.gather_segment_reduce(
-                h.reshape(atoms, 8, 8), sources, targets, atoms, reduction="sum", weights=weights
+                h.reshape(atoms, heads, -1),
+                sources,
+                targets,
+                atoms,
+                reduction="sum",
+                weights=weights,
             )
             h = jnp.tanh(h + heard.reshape(atoms, 64) / 20)
         return perceptron(params[1], h, jnp.tanh).sum()
@@ -131,8 +136,10 @@ def _forces() -> Model:
 
         return jax.grad(loss)(params)
 
-    return _on_each_library("Training on forces", "5,000 atoms, 100,000 edges", make, step)
+    return _on_each_library(
+        "Training on forces", f"5,000 atoms, 100,000 edges, {heads} weights each", make, step
+    )
 
 
 def programs() -> list[Model]:
-    return [*_fused(), *_tables(), *_tangents(), _forces()]
+    return [*_fused(), *_tables(), *_tangents(), _forces(8), _forces(64)]

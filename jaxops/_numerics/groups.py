@@ -11,14 +11,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._core.dtypes import is_float
 from jaxops._core.sums import to_accumulator, unfused_sum
 from jaxops._core.target import current_target, xla_may_be_before
 from jaxops._numerics.number_scans import Numbers, evaluate_steps, products, running_products, times
 from jaxops._numerics.prefixes import step_along
 from jaxops._numerics.products import SplitProduct
 from jaxops._numerics.scan_axis import ScanAxis, run_starts
-from jaxops._numerics.segment_sums import are_gathered, scatter, segment_sums
+from jaxops._numerics.segment_sums import Order, Rounding, scatter, segment_sums
 from jaxops._numerics.views import View, to_rank
 
 
@@ -157,7 +156,8 @@ class Segments:
     ids: Array  # int32, one for each row
     num_segments: int
     ndim: int  # of the data
-    dtype: np.dtype | None = None  # of the result, where that is each sum or a multiple of it
+    rounding: Rounding | None = None
+    order: Order = Order()  # noqa: RUF009
     undefined = 0.0
 
     def _scatter(self, method: str, x: Array, start: float, ids: Array | None = None) -> Array:
@@ -178,21 +178,18 @@ class Segments:
         return to_rank(self.count(jnp.ones(self.ids.shape, bool), dtype), self.ndim)
 
     def count(self, chosen: Array, dtype: DTypeLike) -> Array:
-        # A scatter adds one at a time, which would stall at 2**24 in float32.
-        return self.sum(chosen.astype(np.int32)).astype(dtype)
+        # A GPU adds float32 four at a time. But one by one, that would stall at 2**24.
+        rows = self.ids.shape[0]
+        is_exact = not jax.export.is_symbolic_dim(rows) and rows <= 1 << 24
+        return self._scatter("add", chosen.astype(np.float32 if is_exact else np.int32), 0).astype(
+            dtype
+        )
 
     def sum(self, x: Array) -> Array:
-        # A scatter adds one at a time, so a long segment would drift in float32.
         wide = to_accumulator(x)
-        if self.dtype is None:
-            return self._scatter("add", wide, 0).astype(x.dtype)
-        return segment_sums(wide, self.ids, self.num_segments, self.dtype).astype(x.dtype)
-
-    def stored(self, sums: Array) -> Array:
-        """An op's output. XLA would skip the rounding of gathered sums, and write a wider type."""
-        if self.dtype is None or not is_float(sums) or not are_gathered(self.ids, sums.shape):
-            return sums
-        return lax.optimization_barrier(sums.astype(self.dtype))
+        return segment_sums(wide, self.ids, self.num_segments, self.rounding, self.order).astype(
+            x.dtype
+        )
 
     def sums(self, *arrays: Array) -> Sequence[Array]:
         """The sum of each, in float64 where there is that."""

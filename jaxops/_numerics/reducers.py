@@ -34,6 +34,7 @@ from jaxops._numerics.floats import (
 )
 from jaxops._numerics.groups import Groups
 from jaxops._numerics.norms import directions, is_one_element, scaled_norm
+from jaxops._numerics.segment_sums import Rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,10 @@ class Reducer:
 
     def upcast(self, x: Array) -> Array:
         return upcast_as_stored(x) if self.compares else upcast(x)
+
+    def rounding(self, dtype: np.dtype) -> Rounding | None:
+        """Of its sums by id, for a result in `dtype`."""
+        return Rounding(dtype, is_next=not self.residuals) if self.is_linear else None
 
     def contributes(self, groups: Groups, x: Array, residuals: Residuals) -> Array | bool:
         """Where an element may have a gradient other than zero."""

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.arguments import Arguments, ArrayLike, Operand, as_int32_ids
 from jaxops._core.backends import Definition
-from jaxops._core.dtypes import Dtypes, sum_dtype
+from jaxops._core.dtypes import Dtypes, sum_dtype, upcast
 from jaxops._core.op import Implementation, Op, Request, public_bp
+from jaxops._core.sums import summed_to
 from jaxops._numerics import reducers
 from jaxops._ops.graph.contract import (
     GatherContract,
@@ -32,6 +34,25 @@ _REDUCERS = {
 def _require_rows(check: Arguments, data: Operand) -> None:
     if not data.ndim:
         raise ValueError(f"{check.op}: data must have a row for each node, got a scalar")
+
+
+def _checked_weights(
+    check: Arguments, weights: Operand, edges: tuple[int, ...], row: tuple[int, ...]
+) -> Operand:
+    """With a factor for each edge, at least."""
+    messages = edges + row
+    if weights.shape == messages[: max(weights.ndim, len(edges))]:
+        return weights
+    pairs = zip(weights.shape, messages, strict=False)
+    if weights.ndim != len(messages) or any(own not in (1, size) for own, size in pairs):
+        raise ValueError(
+            f"{check.op}: weights must have the shape of source_ids, {edges}, and may go on with "
+            f"the first axes of a row, {row}, or broadcast to {messages} at that rank; got "
+            f"{weights.shape}"
+        )
+    if weights.shape[: len(edges)] == edges:
+        return weights
+    return jnp.broadcast_to(upcast(jnp.asarray(weights)), edges + weights.shape[len(edges) :])
 
 
 class Gather(Op[None]):
@@ -133,6 +154,7 @@ class GatherSegmentReduce(Op[GraphOptions]):
         reduction: ReductionName = "sum",
         weights: ArrayLike | None = None,
         fill_value: ArrayLike | None = None,
+        indices_are_sorted: bool = False,
         implementation: Implementation = None,
     ) -> Array:
         """Args:
@@ -143,11 +165,15 @@ class GatherSegmentReduce(Op[GraphOptions]):
         num_segments: None for the largest of `segment_ids` plus one, which needs concrete ids.
         reduction: "sum", "mean", "max" or "min", each as the segment op of that name.
         weights: A factor for each edge, or for each edge and head: its shape is that of the ids,
-            and may go on with the first axes of a row. It has a gradient.
+            and may go on with the first axes of a row. Or it has the rank of the gathered rows, and
+            broadcasts to them. It has a gradient.
         fill_value: For "max" and "min", a scalar for the empty segments, as in `segment_max`.
+        indices_are_sorted: A hint about `segment_ids`, as for `segment_sum`.
         """
         edges = source_ids, segment_ids, num_segments
-        request = self._request(self.arguments(), data, *edges, reduction, weights, fill_value)
+        request = self._request(
+            self.arguments(), data, *edges, reduction, weights, fill_value, indices_are_sorted
+        )
         return self.run(request, implementation)
 
     def bp(
@@ -161,15 +187,21 @@ class GatherSegmentReduce(Op[GraphOptions]):
         reduction: ReductionName = "sum",
         weights: ArrayLike | None = None,
         fill_value: ArrayLike | None = None,
+        indices_are_sorted: bool = False,
         implementation: Implementation = None,
     ) -> Any:
         """The gradient of `data`, or if `weights` is given, the pair of their gradients. Each has
         the shape of its input.
         """
         check, edges = self.arguments(bp=True), (source_ids, segment_ids, num_segments)
-        request = self._request(check, data, *edges, reduction, weights, fill_value)
+        request = self._request(
+            check, data, *edges, reduction, weights, fill_value, indices_are_sorted
+        )
         ddata, _, _, dweights, _ = self.run_bp(request, grad, implementation)
-        return ddata if weights is None else request.options.dtypes.of_gradients([ddata, dweights])
+        if weights is None:
+            return ddata
+        dweights = summed_to(dweights, check.floats("weights", weights).shape)
+        return request.options.dtypes.of_gradients([ddata, dweights])
 
     def _request(
         self,
@@ -181,6 +213,7 @@ class GatherSegmentReduce(Op[GraphOptions]):
         reduction: str,
         weights: ArrayLike | None,
         fill_value: ArrayLike | None,
+        indices_are_sorted: bool,
     ) -> Request[GraphOptions]:
         if not isinstance(reduction, str) or reduction not in _REDUCERS:
             raise ValueError(
@@ -202,15 +235,11 @@ class GatherSegmentReduce(Op[GraphOptions]):
             factors, dtypes = None, Dtypes((dtype,))
         else:
             (rows, factors), dtypes = check.floats_together(data=data, weights=weights)
-            of_messages = sources.shape + rows.shape[1:]
-            if factors.shape != of_messages[: max(factors.ndim, sources.ndim)]:
-                raise ValueError(
-                    f"{check.op}: weights must have the shape of source_ids, {sources.shape}, and "
-                    f"may go on with the first axes of a row, {rows.shape[1:]}; got {factors.shape}"
-                )
+            factors = _checked_weights(check, factors, sources.shape, rows.shape[1:])
         _require_rows(check, rows)
         fill = checked_fill(check, fill_value, dtypes.promoted)
-        options = GraphOptions(reducer, check.num_segments(num_segments, targets), dtypes)
+        hint = check.flag("indices_are_sorted", indices_are_sorted)
+        options = GraphOptions(reducer, check.num_segments(num_segments, targets), dtypes, hint)
         return Request(options, (rows, as_int32_ids(sources), as_int32_ids(targets), factors, fill))
 
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxops._core.backends import ArrayType, Contract
 from jaxops._core.dtypes import Dtypes, promoted_dtype
-from jaxops._core.sharding import Spec, are_whole, spec_of
+from jaxops._core.sharding import Spec, are_whole, broadcast_spec, spec_of
 from jaxops._numerics.reducers import Reducer, Sum
 
 
@@ -16,6 +16,7 @@ class GraphOptions(NamedTuple):
     reducer: Reducer
     num_segments: int
     dtypes: Dtypes  # of the data, and of the weights if there are any
+    may_be_sorted: bool = False  # the segment ids
 
 
 def as_messages(table: Array, rows: Array, weights: Array | None) -> GraphOptions:
@@ -113,4 +114,5 @@ class GraphContract(Contract[GraphOptions]):
         if spec_of(data)[0] or any(map(any, of_edges)):
             return None
         of_messages = of_edges[0] + spec_of(data)[1:]
-        return [spec_of(data), (), (), () if weights is None else of_messages[: weights.ndim], ()]
+        of_weights = () if weights is None else broadcast_spec(of_messages[: weights.ndim], weights)
+        return [spec_of(data), (), (), of_weights, ()]

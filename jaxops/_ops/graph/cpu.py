@@ -22,6 +22,7 @@ from jaxops._core.dtypes import (
 )
 from jaxops._core.kernel_call import call_kernel, can_count, kernel_dtype
 from jaxops._core.pairs import from_pairs, to_pairs
+from jaxops._core.sums import summed_to
 from jaxops._core.target import xla_may_be_before
 from jaxops._ops.graph.contract import GraphOptions, as_messages
 from jaxops._ops.graph.tables import (
@@ -32,47 +33,59 @@ from jaxops._ops.graph.tables import (
     rows_of,
     through_batch,
 )
-from jaxops._ops.segment.cpu import as_matrix, finished, per_segment_operands
+from jaxops._ops.graph.weights import WeightLayout
+from jaxops._ops.segment.cpu import as_matrix, finished, first_rows, per_segment_operands
 from jaxops._ops.segment.fill import fill_gradient
 
 
-def _operands(
-    options: GraphOptions, data: Array, sources: Array, targets: Array, weights: Array | None
+def _call(
+    name: str,
+    options: GraphOptions,
+    types: dict[str, ArrayType],
+    data: Array,
+    sources: Array,
+    targets: Array,
+    weights: Array | None,
+    **others: Array,
 ) -> dict[str, Array]:
     def stored(x: Array) -> Array:
         return x.astype(kernel_dtype(x.dtype, options.dtypes.promoted))
 
-    operands = {
-        "data": as_matrix(stored(data)),
-        "source_ids": sources.ravel(),
-        "segment_ids": targets.ravel(),
-    }
-    if weights is None or 0 in weights.shape[sources.ndim :]:  # with no head, a row is empty
-        return operands
-    return {**operands, "weights": as_matrix(stored(weights), sources.ndim)}
-
-
-def _call(
-    suffix: str, options: GraphOptions, operands: dict[str, Array], types: dict[str, ArrayType]
-) -> dict[str, Array]:
-    name = f"gather_segment_{options.reducer.name}{suffix}"
-    return call_kernel(name, operands, types, num_segments=options.num_segments)
+    operands = {"data": as_matrix(stored(data)), **others}
+    operands |= {"source_ids": sources.ravel(), "segment_ids": targets.ravel()}
+    settings = {"num_segments": options.num_segments}
+    if weights is not None and 0 not in data.shape[1:]:
+        layout = WeightLayout.of(weights, sources.ndim, data.shape[1:])
+        operands["weights"] = layout.matrix(stored(weights), sources.size)
+        settings["repeats"] = layout.repeats
+    return call_kernel(name, operands, types, None, **settings)
 
 
 def _dots(
-    name: str, x: Array, y: Array, x_ids: Array, y_ids: Array, head_rank: int, dtype: np.dtype
+    name: str, x: Array, y: Array, x_ids: Array, y_ids: Array, layout: WeightLayout, dtype: np.dtype
 ) -> Array:
-    """A dot product for each edge, and for each index into the first `head_rank` axes of a row."""
-    head_shape, widest = x.shape[1 : 1 + head_rank], promoted_dtype(x, y, ArrayType((), dtype))
+    """A dot product for each edge and head, in the shape of the weights of `layout`."""
+    widest = promoted_dtype(x, y, ArrayType((), dtype))
     (x, x_ids), (y, y_ids) = narrowed(x, x_ids), narrowed(y, y_ids)
-    sizes = math.prod(head_shape), math.prod(x.shape[1 + head_rank :])
+    # With a head for each column, vectors go across the heads. Only float32 has room for that sum.
+    if layout.columns == 1 < layout.heads and (layout.repeats == 1 or widest.itemsize <= 4):
+        name = "gather_products"
+        x, y = (table.reshape(len(table), layout.repeats, layout.heads) for table in (x, y))
+    else:
+        x, y = layout.by_head(x), layout.by_head(y)
     operands = {
-        key: table.astype(kernel_dtype(table.dtype, widest)).reshape(len(table), *sizes)
+        key: table.astype(kernel_dtype(table.dtype, widest))
         for key, table in {"x": x, "y": y}.items()
     }
     operands |= {"x_ids": x_ids.ravel(), "y_ids": y_ids.ravel()}
-    value = ArrayType((x_ids.size, sizes[0]), kernel_dtype(dtype, widest))
-    return call_kernel(name, operands, {"value": value})["value"].reshape(x_ids.shape + head_shape)
+    value = ArrayType((x_ids.size, layout.heads), kernel_dtype(dtype, widest))
+    return call_kernel(name, operands, {"value": value})["value"].reshape(layout.shape)
+
+
+def _scores(x: Array, y: Array, x_ids: Array, y_ids: Array, dtype: np.dtype) -> Array:
+    heads = x.shape[1:-1]
+    layout = WeightLayout(1, math.prod(heads), x.shape[-1], x_ids.shape + heads)
+    return _dots("gather_dot", x, y, x_ids, y_ids, layout, dtype)
 
 
 def _table_gradient(gradient: Callable[[Array, Array], Array], table: Array, ids: Array) -> Array:
@@ -80,9 +93,7 @@ def _table_gradient(gradient: Callable[[Array, Array], Array], table: Array, ids
     # To scatter into a table of a half type, this XLA makes a float32 copy of it.
     if not reads_few_rows(table, ids) or (is_half(table) and xla_may_be_before(0, 12)):
         return gradient(table, ids)
-    operands, types = {"segment_ids": ids.ravel()}, {"value": ArrayType((ids.size,), np.int32)}
-    firsts = call_kernel("first_rows", operands, types, num_segments=len(table))["value"]
-    return gradient_of_few_rows(gradient, table, ids, firsts)
+    return gradient_of_few_rows(gradient, table, ids, first_rows(ids, len(table)))
 
 
 def _sum_into(
@@ -92,34 +103,36 @@ def _sum_into(
 
     def gradient(table: Array, ids: Array) -> Array:
         options = as_messages(table, rows, weights)
-        operands = _operands(options, *narrowed(rows, row_ids), ids, weights)
         dtype = kernel_dtype(table.dtype, options.dtypes.promoted)
-        value = ArrayType((len(table), operands["data"].shape[1]), dtype)
-        sums = call_kernel(name, operands, {"value": value}, num_segments=len(table))["value"]
-        return sums.reshape(table.shape)
+        value = ArrayType((len(table), math.prod(table.shape[1:])), dtype)
+        sums = _call(name, options, {"value": value}, *narrowed(rows, row_ids), ids, weights)
+        return sums["value"].reshape(table.shape)
 
     return _table_gradient(gradient, table, ids)
 
 
 def _extreme_weights_gradient(
-    options: GraphOptions, operands: dict[str, Array], weights: Array
+    options: GraphOptions, layout: WeightLayout, per_segment: Residuals, *operands: Array
 ) -> Array:
     """The kernel takes one head, so the heads are its batch."""
-    if weights.size == 0:
-        return weights
-    heads = operands["weights"].shape[1]
-    ids = {key: array for key, array in operands.items() if key.endswith("_ids")}
-    by_head = {
-        key: array.reshape(len(array), heads, array.shape[1] // heads)
-        for key, array in operands.items()
-        if key not in ids
-    }
+    data, sources, targets, weights = operands
+    if weights.size == 0 or 0 in data.shape[1:]:
+        return jnp.zeros(layout.shape, weights.dtype)
+    data, sources = narrowed(data, sources)
+    dtype = kernel_dtype(weights.dtype, options.dtypes.promoted)
+    name = f"gather_segment_{options.reducer.name}_weights_bp"
 
-    def of_one_head(own: dict[str, Array]) -> Array:
-        types = {"dweights": ArrayType(own["weights"].shape, own["weights"].dtype)}
-        return _call("_weights_bp", options, own | ids, types)["dweights"]
+    def of_one_head(data: Array, weights: Array, others: Residuals) -> Array:
+        types, ids = (
+            {"dweights": ArrayType(weights.shape, dtype)},
+            (sources.ravel(), targets.ravel()),
+        )
+        return _call(name, options, types, data, *ids, weights, **others)["dweights"]
 
-    return jax.vmap(of_one_head, 1, 1)(by_head).reshape(weights.shape)
+    data, others = jax.tree.map(layout.by_head, (data, per_segment))
+    return jax.vmap(of_one_head, 1, 1)(data, layout.matrix(weights, sources.size), others).reshape(
+        layout.shape
+    )
 
 
 class _WithTangent(CpuKernel[Options]):
@@ -165,7 +178,7 @@ class CpuGatherDot(GatherDotGradients, _WithTangent[Dtypes]):
         return all(map(can_count, (x.shape[0], y.shape[0], ids.size)))
 
     def forward(self, options: Dtypes, x: Array, y: Array, x_ids: Array, y_ids: Array) -> Results:
-        return _dots("gather_dot", x, y, x_ids, y_ids, x.ndim - 2, options.promoted), {}
+        return _scores(x, y, x_ids, y_ids, options.promoted), {}
 
     def gradient(
         self, name: str, table: Array, ids: Array, other: Array, other_ids: Array, grad: Array
@@ -184,7 +197,7 @@ class CpuGatherDot(GatherDotGradients, _WithTangent[Dtypes]):
             return jnp.concatenate(tables, -1), places[0]
 
         (x, x_ids), (y, y_ids) = side(0), side(1)
-        return _dots("gather_dot", x, y, x_ids, y_ids, x.ndim - 2, compute_dtype(options.promoted))
+        return _scores(x, y, x_ids, y_ids, compute_dtype(options.promoted))
 
 
 class CpuGraph(CpuKernel[GraphOptions]):
@@ -217,11 +230,14 @@ class CpuGraph(CpuKernel[GraphOptions]):
         weights: Array | None,
         fill: Array | None,
     ) -> Results:
-        operands = _operands(options, *narrowed(data, sources), targets, weights)
         value = ArrayType(
-            (options.num_segments, operands["data"].shape[1]), options.dtypes.promoted
+            (options.num_segments, math.prod(data.shape[1:])), options.dtypes.promoted
         )
-        results = _call("", options, operands, options.reducer.kernel_result_types(value))
+        name, types = (
+            f"gather_segment_{options.reducer.name}",
+            options.reducer.kernel_result_types(value),
+        )
+        results = _call(name, options, types, *narrowed(data, sources), targets, weights)
         return finished(options.reducer, results, data.shape[1:], fill, options.dtypes.promoted)
 
     def backward(
@@ -236,30 +252,39 @@ class CpuGraph(CpuKernel[GraphOptions]):
         fill: Array | None,
     ) -> Gradients:
         # A call for each gradient, so that XLA can drop the one that is not wanted.
-        dweights = None
         if options.reducer.is_extreme:
-
-            def operands_for(data: Array, sources: Array) -> dict[str, Array]:
-                operands = _operands(options, data, sources, targets, weights)
-                return operands | per_segment_operands(grad, residuals)
+            per_segment = per_segment_operands(grad, residuals)
 
             def gradient(data: Array, sources: Array) -> Array:
-                operands = operands_for(data, sources)
-                types = {"ddata": ArrayType(operands["data"].shape, operands["data"].dtype)}
-                return _call("_bp", options, operands, types)["ddata"].reshape(data.shape)
+                dtype = kernel_dtype(data.dtype, options.dtypes.promoted)
+                types = {"ddata": ArrayType(as_matrix(data).shape, dtype)}
+                name, edges = (
+                    f"gather_segment_{options.reducer.name}_bp",
+                    (sources, targets, weights),
+                )
+                return _call(name, options, types, data, *edges, **per_segment)["ddata"].reshape(
+                    data.shape
+                )
 
             ddata = _table_gradient(gradient, data, sources)
-            if weights is not None:
-                dweights = _extreme_weights_gradient(
-                    options, operands_for(*narrowed(data, sources)), weights
-                )
         else:
             shares = upcast(grad) / residuals["divisor"] if "divisor" in residuals else grad
             ddata = _sum_into("gather_segment_sum_bp", data, sources, shares, targets, weights)
-            if weights is not None:
-                name, head_rank = "gather_segment_sum_weights_bp", weights.ndim - sources.ndim
-                dweights = _dots(name, data, shares, sources, targets, head_rank, weights.dtype)
-        return ddata, None, None, dweights, fill_gradient(residuals, fill, grad)
+        dfill = fill_gradient(residuals, fill, grad)
+        if weights is None:
+            return ddata, None, None, None, dfill
+
+        layout, own = WeightLayout.of(weights, sources.ndim, data.shape[1:]), weights.shape
+        if layout.shape != own:  # what is summed further is not rounded to a half type first
+            weights = upcast(weights)
+        if options.reducer.is_extreme:
+            dweights = _extreme_weights_gradient(
+                options, layout, per_segment, data, sources, targets, weights
+            )
+        else:
+            name = "gather_segment_sum_weights_bp"
+            dweights = _dots(name, data, shares, sources, targets, layout, weights.dtype)
+        return ddata, None, None, summed_to(dweights, own), dfill
 
     def shared_gradient(
         self,

@@ -1,5 +1,6 @@
 """The portable path of the graph ops."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,13 +11,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.backends import Gradients, Portable, Residuals, Results, Rule
-from jaxops._core.dtypes import Dtypes, compute_dtype, upcast
+from jaxops._core.dtypes import Dtypes, compute_dtype, real_dtype, upcast
 from jaxops._core.sums import guarded_dot, product_rule
 from jaxops._core.target import current_target
 from jaxops._numerics.floats import unshared
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import Sum
 from jaxops._numerics.scan_axis import run_starts
+from jaxops._numerics.segment_sums import Order, Rounding
 from jaxops._numerics.views import to_rank
 from jaxops._ops.graph.contract import GraphOptions, as_messages
 from jaxops._ops.graph.tables import (
@@ -42,21 +44,27 @@ def _first_places(ids: Array, count: int) -> Array:
 
 
 def _sum_into(
-    table: Array, ids: Array, rows: Array, weights: Array | None, dtype: np.dtype | None
+    table: Array,
+    ids: Array,
+    rows: Array,
+    weights: Array | None,
+    dtype: np.dtype,
+    keys: Array | None = None,
 ) -> Array:
     """The gradient of a `table` that was read at `ids`: a sum of the weighted rows that met it.
 
-    `dtype` is that of the op's output, or None if the rows are too costly to compute again.
+    `dtype` is that of the op's output, and the `keys` are those of an `Order`.
     """
+    rounding = Rounding(real_dtype(dtype), is_next=dtype == table.dtype)
 
-    def gradient(table: Array, ids: Array) -> Array:
-        segments = Segments(ids, table.shape[0], table.ndim, dtype)
+    def gradient(table: Array, ids: Array, keys: Array | None = None) -> Array:
+        segments = Segments(ids, table.shape[0], table.ndim, rounding, Order(keys=keys))
         return guarded_dot(segments.sum, rows, weights)
 
     # A sort would gather sharded ids.
     target = current_target()
     if target.is_differentiated or target.devices > 1 or not reads_few_rows(table, ids):
-        return gradient(table, ids)
+        return gradient(table, ids, keys)
     return gradient_of_few_rows(gradient, table, ids, _first_places(ids, len(table)))
 
 
@@ -77,10 +85,6 @@ class PortableGather(Portable[None]):
         return self.forward(options, tangents[0], ids)[0]
 
 
-def _dtype_of_sums(options: GraphOptions) -> np.dtype | None:
-    return options.dtypes.promoted if options.reducer.is_linear else None
-
-
 class _Graph:
     """The operands in one dtype, with the edges grouped by source and by target."""
 
@@ -96,9 +100,17 @@ class _Graph:
         edge_rank, sources, targets = sources.ndim, sources.ravel(), targets.ravel()
         kept = (sources >= 0) & (sources < data.shape[0])
         kept &= (targets >= 0) & (targets < num_segments)
-        self.sources = Segments(jnp.where(kept, sources, -1), data.shape[0], data.ndim)
-        self.dtype = _dtype_of_sums(options)
-        self.targets = Segments(jnp.where(kept, targets, -1), num_segments, data.ndim, self.dtype)
+        self.sources = Segments(
+            jnp.where(kept, sources, -1), data.shape[0], data.ndim, order=Order(keys=sources)
+        )
+        rounding = options.reducer.rounding(options.dtypes.promoted)
+        self.targets = Segments(
+            jnp.where(kept, targets, -1),
+            num_segments,
+            data.ndim,
+            rounding,
+            Order(options.may_be_sorted, targets),
+        )
         rows = self.sources.spread(data)
         self.rows, self.weights = options.reducer.upcast(rows).astype(dtype), None
         if weights is not None:
@@ -129,8 +141,7 @@ class PortableGraph(Portable[GraphOptions]):
             results = options.reducer.forward(graph.targets, graph.rows, graph.weights)
         else:
             results = options.reducer.forward(graph.targets, graph.messages())
-        value = filled(options.reducer, results, fill, options.dtypes.promoted)
-        return graph.targets.stored(value), results
+        return filled(options.reducer, results, fill, options.dtypes.promoted), results
 
     def backward(
         self,
@@ -148,7 +159,14 @@ class PortableGraph(Portable[GraphOptions]):
         # Each pass finds the extremes for itself, so that no flag is stored for each message.
         own = unshared(residuals) if reducer.is_extreme else residuals
         dmessages = reducer.backward(graph.targets, messages, upcast(grad), own)
-        ddata = _sum_into(data, graph.sources.ids, dmessages, graph.weights, graph.dtype)
+        ddata = _sum_into(
+            data,
+            graph.sources.ids,
+            dmessages,
+            graph.weights,
+            options.dtypes.promoted,
+            sources.ravel(),
+        )
         dweights = None
         if weights is not None:
             own = unshared(own) if reducer.is_extreme else own
@@ -156,8 +174,9 @@ class PortableGraph(Portable[GraphOptions]):
             # A row that falls short of an extreme may be infinite, and 0 * inf is NaN.
             contributes = reducer.contributes(graph.targets, messages, own)
             rows = jnp.where(contributes, graph.rows, 0)
-            of_one_head = range(1 + weights.ndim - sources.ndim, data.ndim)
-            dweights = guarded_dot(lambda x: x.sum(of_one_head), dmessages, rows)
+            own_row = to_rank(_by_edge(weights, sources.ndim), data.ndim).shape
+            shared = [axis for axis in range(1, data.ndim) if own_row[axis] != data.shape[axis]]
+            dweights = guarded_dot(lambda x: x.sum(shared), dmessages, rows)
             dweights = dweights.reshape(weights.shape)
         return ddata, None, None, dweights, fill_gradient(residuals, fill, grad)
 
@@ -185,7 +204,7 @@ class PortableGraph(Portable[GraphOptions]):
         ids, dmessages, weights = jax.tree.map(
             lambda x: lax.collapse(x, 0, rank + 1), sent_back(grad, residuals, *edges[:3])
         )
-        return _sum_into(data, ids, dmessages, weights, _dtype_of_sums(options))
+        return _sum_into(data, ids, dmessages, weights, options.dtypes.promoted)
 
     def tangent(
         self, options: GraphOptions, tangents: Sequence[Any], *operands: Any
@@ -196,7 +215,9 @@ class PortableGraph(Portable[GraphOptions]):
 
         def product(data: Array, weights: Array | None) -> Array:
             graph = _Graph(options, data, sources, targets, weights)
-            return reducer.forward(graph.targets, graph.rows, graph.weights)["value"]
+            rounding = Rounding(options.dtypes.promoted, is_next=False)  # the terms may cancel
+            segments = dataclasses.replace(graph.targets, rounding=rounding)
+            return reducer.forward(segments, graph.rows, graph.weights)["value"]
 
         return product_rule(product, (data, weights), (ddata, dweights))
 
@@ -212,7 +233,9 @@ class PortableGatherDot(GatherDotGradients, Portable[Dtypes]):
         self, name: str, table: Array, ids: Array, other: Array, other_ids: Array, grad: Array
     ) -> Array:
         graph = _Graph(as_messages(table, other, grad), other, other_ids, ids, grad)
-        return _sum_into(table, graph.targets.ids, graph.rows, graph.weights, grad.dtype)
+        return _sum_into(
+            table, graph.targets.ids, graph.rows, graph.weights, grad.dtype, ids.ravel()
+        )
 
     def tangent(self, options: Dtypes, tangents: Sequence[Any], *operands: Any) -> Array:
         def product(x: Array, y: Array) -> Array:

@@ -38,6 +38,7 @@ class _SegmentOp(Op[Any]):
         data: ArrayLike,
         segment_ids: ArrayLike,
         num_segments: int | None,
+        indices_are_sorted: bool = False,
         fill_value: ArrayLike | None = None,
         **counts: Any,
     ) -> Request[Any]:
@@ -45,7 +46,8 @@ class _SegmentOp(Op[Any]):
         rows = read("data", data, self.reducer.keeps_integers)
         ids = check.ids_for(rows, segment_ids)
         reducer = dataclasses.replace(self.reducer, **check.counts(counts))
-        options = SegmentOptions(reducer, check.num_segments(num_segments, ids))
+        hint = check.flag("indices_are_sorted", indices_are_sorted)
+        options = SegmentOptions(reducer, check.num_segments(num_segments, ids), hint)
         fill = checked_fill(check, fill_value, rows.dtype)
         return Request(options, (rows, as_int32_ids(ids), fill))
 
@@ -60,6 +62,7 @@ class SegmentReduction(_SegmentOp):
         segment_ids: ArrayLike,
         num_segments: int | None = None,
         *,
+        indices_are_sorted: bool = False,
         implementation: Implementation = None,
     ) -> Array:
         """Args:
@@ -67,8 +70,11 @@ class SegmentReduction(_SegmentOp):
         segment_ids: An integer for each row, in any order. Its shape is a prefix of `data`'s. An
             id outside `[0, num_segments)` drops its row, whatever that holds.
         num_segments: None for the largest id plus one, which needs concrete ids.
+        indices_are_sorted: A hint that spares a GPU a sort. A false one costs only time.
         """
-        request = self._request(self.arguments(), data, segment_ids, num_segments)
+        request = self._request(
+            self.arguments(), data, segment_ids, num_segments, indices_are_sorted
+        )
         return self.run(request, implementation)
 
     def bp(
@@ -78,10 +84,13 @@ class SegmentReduction(_SegmentOp):
         grad: ArrayLike,
         num_segments: int | None = None,
         *,
+        indices_are_sorted: bool = False,
         implementation: Implementation = None,
     ) -> Array:
         """The gradient of `data`, with its shape."""
-        request = self._request(self.arguments(bp=True), data, segment_ids, num_segments)
+        request = self._request(
+            self.arguments(bp=True), data, segment_ids, num_segments, indices_are_sorted
+        )
         return self.run_bp(request, grad, implementation)[0]
 
 
@@ -93,15 +102,18 @@ class SegmentExtreme(_SegmentOp):
         num_segments: int | None = None,
         *,
         fill_value: ArrayLike | None = None,
+        indices_are_sorted: bool = False,
         implementation: Implementation = None,
     ) -> Array:
         """Args:
-        data, segment_ids, num_segments: As for `segment_sum`.
+        data, segment_ids, num_segments, indices_are_sorted: As for `segment_sum`.
         fill_value: A scalar for the empty segments. None is the dtype's lowest finite value for a
             maximum, and its highest for a minimum.
         """
         check = self.arguments()
-        request = self._request(check, data, segment_ids, num_segments, fill_value=fill_value)
+        request = self._request(
+            check, data, segment_ids, num_segments, indices_are_sorted, fill_value=fill_value
+        )
         return self.run(request, implementation)
 
     def bp(
@@ -112,11 +124,14 @@ class SegmentExtreme(_SegmentOp):
         num_segments: int | None = None,
         *,
         fill_value: ArrayLike | None = None,
+        indices_are_sorted: bool = False,
         implementation: Implementation = None,
     ) -> Array:
         """The gradient of `data`, with its shape."""
         check = self.arguments(bp=True)
-        request = self._request(check, data, segment_ids, num_segments, fill_value=fill_value)
+        request = self._request(
+            check, data, segment_ids, num_segments, indices_are_sorted, fill_value=fill_value
+        )
         return self.run_bp(request, grad, implementation)[0]
 
 
@@ -128,13 +143,16 @@ class SegmentDispersion(_SegmentOp):
         num_segments: int | None = None,
         *,
         ddof: int = 0,
+        indices_are_sorted: bool = False,
         implementation: Implementation = None,
     ) -> Array:
         """Args:
-        data, segment_ids, num_segments: As for `segment_sum`.
+        data, segment_ids, num_segments, indices_are_sorted: As for `segment_sum`.
         ddof: The divisor is `n - ddof`. A segment of no more than `ddof` rows gives 0.
         """
-        request = self._request(self.arguments(), data, segment_ids, num_segments, ddof=ddof)
+        request = self._request(
+            self.arguments(), data, segment_ids, num_segments, indices_are_sorted, ddof=ddof
+        )
         return self.run(request, implementation)
 
     def bp(
@@ -145,10 +163,13 @@ class SegmentDispersion(_SegmentOp):
         num_segments: int | None = None,
         *,
         ddof: int = 0,
+        indices_are_sorted: bool = False,
         implementation: Implementation = None,
     ) -> Array:
         """The gradient of `data`, with its shape."""
-        request = self._request(self.arguments(bp=True), data, segment_ids, num_segments, ddof=ddof)
+        request = self._request(
+            self.arguments(bp=True), data, segment_ids, num_segments, indices_are_sorted, ddof=ddof
+        )
         return self.run_bp(request, grad, implementation)[0]
 
 
@@ -162,7 +183,7 @@ class SegmentSoftmax(SegmentReduction):
 
     def _request(self, *args: Any, **kwargs: Any) -> Request[SoftmaxOptions]:
         options, (rows, ids, _) = super()._request(*args, **kwargs)
-        return Request(SoftmaxOptions(self.log, options.num_segments), (rows, ids))
+        return Request(SoftmaxOptions(self.log, *options[1:]), (rows, ids))
 
 
 class SegmentArgExtreme(_SegmentOp):
@@ -189,7 +210,7 @@ segment_sum = SegmentReduction(
     reducers.Sum(),
     """Sums the rows of each segment. An empty segment gives 0.
 
-    A CPU or a GPU adds in float64, so long segments do not drift. Narrow integers are added as the
+    Long segments do not drift, and a sum may overflow on the way. Narrow integers are added as the
     default integer.
 
     Example:

@@ -15,11 +15,13 @@ from jaxops._numerics.reducers import Reducer
 class SegmentOptions(NamedTuple):
     reducer: Reducer
     num_segments: int
+    may_be_sorted: bool
 
 
 class SoftmaxOptions(NamedTuple):
     log: bool
     num_segments: int
+    may_be_sorted: bool
 
 
 class SegmentContract(Contract[SegmentOptions]):

@@ -5,8 +5,10 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core.backends import ArrayType, Gradients, Residuals, Results, Rule
 from jaxops._core.cpu_library import CpuKernel
@@ -40,6 +42,26 @@ def finished(
     return filled(reducer, results, fill, dtype), results
 
 
+def first_rows(ids: Array, count: int) -> Array:
+    """For each id, the first place that has the same one, or -1 if it is not below `count`."""
+    operands, types = {"segment_ids": ids.ravel()}, {"value": ArrayType((ids.size,), np.int32)}
+    return call_kernel("first_rows", operands, types, num_segments=count)["value"]
+
+
+def _compacted(options: SegmentOptions, ids: Array) -> tuple[SegmentOptions, Array] | None:
+    """If most segments are empty, a call with one for each row, and a last that is empty.
+
+    XLA then writes only those of the whole tables that are read, and the backward pass reads none.
+    """
+    sizes = ids.size, options.num_segments
+    if options.reducer.is_linear or any(map(jax.export.is_symbolic_dim, sizes)):
+        return None
+    if not 0 < 8 * ids.size < options.num_segments:
+        return None
+    firsts = first_rows(ids, options.num_segments).reshape(ids.shape)
+    return options._replace(num_segments=ids.size + 1), firsts
+
+
 class CpuSegmentReduction(CpuKernel[SegmentOptions]):
     def supports(self, options: SegmentOptions, data: Array, ids: Array, fill: Any) -> bool:
         return can_count(ids.size)
@@ -54,6 +76,15 @@ class CpuSegmentReduction(CpuKernel[SegmentOptions]):
     def forward(
         self, options: SegmentOptions, data: Array, ids: Array, fill: Array | None
     ) -> Results:
+        if compact := _compacted(options, ids):
+            is_first = compact[1].ravel() == lax.iota(np.int32, ids.size)
+            places = jnp.where(is_first, ids.ravel(), -1)
+
+            def whole(x: Array) -> Array:
+                table = jnp.broadcast_to(x[-1], (options.num_segments, *x.shape[1:]))
+                return table.at[places].set(x[:-1], mode="drop", wrap_negative_indices=False)
+
+            return jax.tree.map(whole, self.forward(compact[0], data, compact[1], fill))
         reducer, rows = options.reducer, as_matrix(data, ids.ndim)
         results = call_kernel(
             f"segment_{reducer.name}",
@@ -75,6 +106,14 @@ class CpuSegmentReduction(CpuKernel[SegmentOptions]):
         ids: Array,
         fill: Array | None,
     ) -> Gradients:
+        dfill = fill_gradient(residuals, fill, grad)
+        if compact := _compacted(options, ids):
+            grad = grad.at[jnp.append(ids, 0)].get(mode="clip", wrap_negative_indices=False)
+            options, ids = compact
+            wanted = options.reducer.residuals
+            residuals = {
+                k: x for k, x in self.forward(options, data, ids, None)[1].items() if k in wanted
+            }
         reducer, rows = options.reducer, as_matrix(data, ids.ndim)
         operands = {"segment_ids": ids.ravel(), **per_segment_operands(grad, residuals)}
         results = call_kernel(
@@ -83,7 +122,7 @@ class CpuSegmentReduction(CpuKernel[SegmentOptions]):
             {"dx": ArrayType(rows.shape, rows.dtype)},
             num_segments=options.num_segments,
         )
-        return results["dx"].reshape(data.shape), None, fill_gradient(residuals, fill, grad)
+        return results["dx"].reshape(data.shape), None, dfill
 
 
 def _softmax(

@@ -15,6 +15,7 @@ from jaxops._core.target import current_target
 from jaxops._numerics.floats import gap_below
 from jaxops._numerics.groups import Segments
 from jaxops._numerics.reducers import LogSumExp
+from jaxops._numerics.segment_sums import Order
 from jaxops._ops.segment.contract import SegmentOptions, SoftmaxOptions
 from jaxops._ops.segment.fill import fill_gradient, filled
 
@@ -22,18 +23,20 @@ _LOGSUMEXP = LogSumExp()
 _NO_ROW = np.iinfo(np.int32).max
 
 
-def _grouped(num_segments: int, ids: Array, *arrays: Array) -> tuple[Any, ...]:
+def _grouped(
+    options: SegmentOptions | SoftmaxOptions, ids: Array, *arrays: Array
+) -> tuple[Any, ...]:
     """The segments, then each array as upcast rows."""
     row_shape = arrays[0].shape[ids.ndim :]
-    segments = Segments(ids.ravel(), num_segments, 1 + len(row_shape))
+    segments = Segments(
+        ids.ravel(), options.num_segments, 1 + len(row_shape), None, Order(options.may_be_sorted)
+    )
     return segments, *(upcast_as_stored(x).reshape(ids.size, *row_shape) for x in arrays)
 
 
 def _rows(options: SegmentOptions, data: Array, ids: Array) -> tuple[Any, ...]:
-    segments, rows = _grouped(options.num_segments, ids, data)
-    if options.reducer.is_linear:
-        segments = dataclasses.replace(segments, dtype=data.dtype)
-    return segments, rows
+    segments, rows = _grouped(options, ids, data)
+    return dataclasses.replace(segments, rounding=options.reducer.rounding(data.dtype)), rows
 
 
 class PortableSegmentReduction(Portable[SegmentOptions]):
@@ -47,7 +50,7 @@ class PortableSegmentReduction(Portable[SegmentOptions]):
     ) -> Results:
         segments, rows = _rows(options, data, ids)
         results = options.reducer.forward(segments, rows)
-        return segments.stored(filled(options.reducer, results, fill, data.dtype)), results
+        return filled(options.reducer, results, fill, data.dtype), results
 
     def backward(
         self,
@@ -67,7 +70,7 @@ class PortableSegmentReduction(Portable[SegmentOptions]):
     ) -> Array | None:
         if options.reducer.tangent is None:
             return None
-        return options.reducer.tangent(*_grouped(options.num_segments, ids, data, tangents[0]))
+        return options.reducer.tangent(*_grouped(options, ids, data, tangents[0]))
 
 
 class PortableArgExtreme(Portable[SegmentOptions]):
@@ -88,7 +91,7 @@ class PortableSoftmax(Portable[SoftmaxOptions]):
         return RULES
 
     def forward(self, options: SoftmaxOptions, data: Array, ids: Array) -> Results:
-        segments, rows = _grouped(options.num_segments, ids, data)
+        segments, rows = _grouped(options, ids, data)
         if options.log:
             total = _LOGSUMEXP.forward(segments, rows)
             gaps = gap_below(rows, segments.spread(total["peak"]))
@@ -101,9 +104,7 @@ class PortableSoftmax(Portable[SoftmaxOptions]):
     def backward(
         self, options: SoftmaxOptions, grad: Array, residuals: Residuals, data: Array, ids: Array
     ) -> Gradients:
-        segments, rows, grad, value = _grouped(
-            options.num_segments, ids, data, grad, residuals["value"]
-        )
+        segments, rows, grad, value = _grouped(options, ids, data, grad, residuals["value"])
         if current_target().is_differentiated:
             weights = _weights(segments, rows)
         else:
@@ -127,7 +128,7 @@ class PortableSoftmax(Portable[SoftmaxOptions]):
     def tangent(
         self, options: SoftmaxOptions, tangents: Sequence[Any], data: Array, ids: Array
     ) -> Array:
-        segments, rows, moved = _grouped(options.num_segments, ids, data, tangents[0])
+        segments, rows, moved = _grouped(options, ids, data, tangents[0])
         weights = _weights(segments, rows)
         factors = jnp.ones_like(weights) if options.log else weights
         moved = _weighted_deviations(segments, weights, segments.keep(moved), factors)

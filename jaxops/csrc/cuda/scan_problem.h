@@ -109,9 +109,10 @@ class ScanThread {
   using Carries = Span<std::conditional_t<kPass == kBackwards, typename R::Carry, char>, kIsPacked>;
   static constexpr int K = kSteps<T>, kReads = Problem::kReads;
   static constexpr bool kIsQuick = sizeof(T) == 4;
-  // Beside two inputs, no registers are left for that. `grad` then arrives as the states are
-  // scanned.
-  static constexpr bool kFetchesGradAhead = kPass == kBackwards && R::kInputs == 1;
+  // Beside two inputs or all the options, no registers are left for that. `grad` then arrives as
+  // the states are scanned.
+  static constexpr bool kFetchesGradAhead =
+      kPass == kBackwards && R::kInputs == 1 && kVariant != kGeneral;
   // The careful pass is rare where there is a quick one, so its code is kept short.
   static constexpr int kCarefulUnrolling = kIsQuick ? 1 : K;
 

@@ -58,7 +58,8 @@ struct Weighted {
   X product;
 };
 
-// A weight for each edge and head, or none. The heads share a row's columns equally.
+// A weight for each edge and head, or none. The heads share a row's columns equally, and may do
+// so several times over: a row is then (repeats, heads, a head's columns).
 template <class M>
 class Weights {
  public:
@@ -69,16 +70,19 @@ class Weights {
     if (!call.has_operand("weights")) return;
     const Buffer& weights = call.operand("weights");
     heads_ = weights.dim(0);
-    if (heads_ == 0 || edges.width % heads_)
+    const int64_t repeats = call.has_option("repeats") ? call.option<int64_t>("repeats") : 1;
+    if (heads_ == 0 || repeats < 1 || edges.width % checked_product({heads_, repeats}))
       refuse("weights", "has heads that do not divide a row");
     weights_ = pointer_to<typename M::Input>(weights, checked_product({edges.all_rows(), heads_}));
     if (heads_ == 1) return;
-    const int64_t head_width = edges.width / heads_;
+    const int64_t head_width = edges.width / (heads_ * repeats);
     lanes_ = Columns<M::N>{edges.width}.vectors() * M::N;
-    vectors_span_heads_ = head_width % M::N;
+    lie_as_columns_ =
+        M::N > 1 && head_width == 1 && heads_ >= M::N && (repeats == 1 || heads_ % M::N == 0);
+    vectors_span_heads_ = !lie_as_columns_ && head_width % M::N;
     heads_of_lanes_ = heads_of_lanes.reserve(lanes_);
     for (int64_t i = 0; i < lanes_; ++i) {
-      heads_of_lanes[i] = column_of<M::N>(edges.width, i / M::N, i % M::N) / head_width;
+      heads_of_lanes[i] = column_of<M::N>(edges.width, i / M::N, i % M::N) / head_width % heads_;
     }
   }
 
@@ -101,8 +105,9 @@ class Weights {
       if (heads_ <= 1) return {values, first, first};
       const int32_t* heads = heads_of_lanes_ + v * M::N;
       if constexpr (M::N > 1) {
-        if (vectors_span_heads_) {
-          const X own = gathered(weights_ + edge * heads_, heads);
+        if (lie_as_columns_ || vectors_span_heads_) {
+          const X own =
+              lie_as_columns_ ? load<M::N>(row(edge) + *heads) : gathered(row(edge), heads);
           return {values, own, convert<double>(own)};
         }
       }
@@ -111,9 +116,16 @@ class Weights {
     };
   }
 
+  // Whether the weights of a vector are neighbours, from its `wide_place` on. Those are not
+  // widened.
+  bool lie_as_columns() const { return lie_as_columns_; }
+  typename M::Input row(int64_t edge) const { return weights_ + edge * heads_; }
+
   // As doubles, an edge has a weight for each head, or for each lane if a vector spans heads.
   bool vectors_span_heads() const { return vectors_span_heads_; }
-  int64_t wide_per_edge() const { return vectors_span_heads_ ? lanes_ : heads_; }
+  int64_t wide_per_edge() const {
+    return lie_as_columns_ ? 0 : vectors_span_heads_ ? lanes_ : heads_;
+  }
   int64_t wide_place(int64_t v) const {
     return vectors_span_heads_ ? v * M::N : heads_ > 1 ? heads_of_lanes_[v * M::N] : 0;
   }
@@ -148,7 +160,7 @@ class Weights {
   int64_t heads_ = 0, lanes_ = 0;
   typename M::Input weights_{};
   const int32_t* heads_of_lanes_ = nullptr;
-  bool vectors_span_heads_ = false;
+  bool lie_as_columns_ = false, vectors_span_heads_ = false;
 };
 
 }  // namespace jaxops

@@ -174,6 +174,34 @@ struct BothEnds {
   GatheredRows<M> x, y;
 };
 
+// Sums the products of each edge's two rows over their heads, and keeps their columns apart.
+template <class M>
+JAXOPS_LOOP void multiply_rows(const BothEnds<M> ends, int64_t heads, const Columns<M::N> columns,
+                               const typename M::Output products, int64_t begin, int64_t end) {
+  using X = typename M::X;
+  for (int64_t edge = begin; edge < end; ++edge) {
+    if (edge + kRowsAhead < end && ends.keeps(edge + kRowsAhead)) ends.prefetch(edge + kRowsAhead);
+    const auto own = products + edge * columns.width;
+    const bool is_kept = ends.keeps(edge);
+    for (int64_t v = 0; v < columns.vectors(); ++v) {
+      const int64_t offset = columns.offset(v);
+      if (is_kept && heads == 1) {
+        const auto [a, b] = ends.factors(edge)(v, offset);
+        store(X(a * b), own + offset);
+        continue;
+      }
+      typename M::Number sum = 0.0;
+      for (int64_t head = 0; is_kept && head < heads; ++head) {
+        const auto [a, b] = ends.factors(edge)(v, head * columns.width + offset);
+        sum = sum + M::up(a) * M::up(b);
+      }
+      store(M::down(sum), own + offset);
+    }
+  }
+}
+
+// The sum is over the last axis of the tables' rows, or if `kKeepsColumns`, over the one before.
+template <bool kKeepsColumns>
 void gather_dot(const Call& call) {
   const Buffer &x = call.operand("x"), &y = call.operand("y");
   const int64_t heads = x.dim(1), width = x.dim(0);
@@ -184,20 +212,35 @@ void gather_dot(const Call& call) {
     if (left.edges.batch != right.edges.batch || left.edges.rows != right.edges.rows) {
       refuse("x_ids", "and y_ids differ in shape");
     }
-    dot_edges<M>(team, left.edges, heads, width, call.result("value"), [&](int64_t example) {
+    const auto ends_of = [&](int64_t example) {
       return BothEnds<M>{left.of_example(example), right.of_example(example)};
-    });
+    };
+    const Buffer& value = call.result("value");
+    if constexpr (kKeepsColumns) {
+      const int64_t edges = left.edges.all_rows();
+      const auto products =
+          pointer_to<typename M::Output>(value, checked_product({edges, width}), width);
+      team.run_ranges(edges, heads * width, [&](int64_t first, int64_t last) {
+        for_each_example(first, last, left.edges.rows,
+                         [&](int64_t example, int64_t begin, int64_t end) {
+                           multiply_rows<M>(ends_of(example), heads, {width}, products, begin, end);
+                         });
+      });
+    } else {
+      dot_edges<M>(team, left.edges, heads, width, value, ends_of);
+    }
   });
 }
 
 // The dot and the sum are each other's gradients. Their other names are for profiles.
 const Registration kKernels{
-    {"gather_dot", gather_dot},
+    {"gather_dot", gather_dot<false>},
     {"gather_dot_x_bp", gather_and_reduce<WeightedSum>},
     {"gather_dot_y_bp", gather_and_reduce<WeightedSum>},
     {"gather_segment_sum", gather_and_reduce<WeightedSum>},
     {"gather_segment_sum_bp", gather_and_reduce<WeightedSum>},
-    {"gather_segment_sum_weights_bp", gather_dot},
+    {"gather_segment_sum_weights_bp", gather_dot<false>},
+    {"gather_products", gather_dot<true>},
     {"gather_segment_mean", gather_and_reduce<WeightedMean>},
     {"gather_segment_max", gather_and_reduce<Max>},
     {"gather_segment_max_bp", extreme_data_gradient},

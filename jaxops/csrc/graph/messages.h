@@ -108,6 +108,14 @@ class SortedMessages {
   void fold_staged(const R& reducer, int64_t begin, int64_t end, typename R::State* states) const {
     const int64_t vectors = columns_.vectors();
     int64_t v = 0;
+    if constexpr (N > 1) {
+      if (messages_.weights.lie_as_columns()) {
+        for (; v + kVectorsAtOnce <= vectors; v += kVectorsAtOnce) {
+          fold_weighted_columns<kVectorsAtOnce>(reducer, begin, end, v, states);
+        }
+        for (; v < vectors; ++v) fold_weighted_columns<1>(reducer, begin, end, v, states);
+      }
+    }
     if (N > 1 && messages_.weights.vectors_span_heads()) {
       for (; v < vectors; ++v) fold_vectors<1, N != 1>(reducer, begin, end, v, states);
     }
@@ -139,6 +147,36 @@ class SortedMessages {
         const D wide = kWeightForEachLane ? D::load(weights + places[k]) : D(weights[places[k]]);
         const X values = load<N>(row + (k + 1 == kCount ? last_offset : k * N));
         reducer.add(own[k], Weighted<M>{values, convert<T>(wide), wide});
+      });
+    }
+    unroll<kCount>([&](auto k) { states[first + k] = own[k]; });
+  }
+
+  // The weights are as large as all the messages, so they are read only once, where they lie.
+  template <int kCount, class R>
+  void fold_weighted_columns(const R& reducer, int64_t begin, int64_t end, int64_t first,
+                             typename R::State* states) const {
+    typename R::State own[kCount];
+    int64_t places[kCount], offsets[kCount];
+    unroll<kCount>([&](auto k) {
+      own[k] = states[first + k];
+      places[k] = messages_.weights.wide_place(first + k), offsets[k] = columns_.offset(first + k);
+    });
+    const int64_t* starts = starts_.data();
+    const int64_t last = all_.end - staged_begin_ - 1;
+    const auto weights_of = [&](int64_t i) {
+      return messages_.weights.row(all_.base + staged_begin_[i]);
+    };
+    for (int64_t i = begin; i < end; ++i) {
+      const auto row = data_ + starts[i], weights = weights_of(i);
+      unroll<(kCount + 1) / 2>([&](auto line) {
+        prefetch_near(data_ + (starts[i + kAhead] + offsets[0]), 64 * line);
+        prefetch_near(weights_of(std::min(i + kAhead, last)) + places[0], 64 * line);
+      });
+      unroll<kCount>([&](auto k) {
+        const X factors = load<N>(weights + places[k]);
+        reducer.add(own[k],
+                    Weighted<M>{load<N>(row + offsets[k]), factors, convert<double>(factors)});
       });
     }
     unroll<kCount>([&](auto k) { states[first + k] = own[k]; });

@@ -58,6 +58,7 @@ bool Call::has_array_of(Dtype dtype) const {
 
 bool Call::has_operand(std::string_view name) const { return find(operands, name); }
 bool Call::has_result(std::string_view name) const { return find(results, name); }
+bool Call::has_option(std::string_view name) const { return find(options, name); }
 const Buffer& Call::operand(std::string_view name) const { return require(operands, name); }
 const Buffer& Call::result(std::string_view name) const { return require(results, name); }
 

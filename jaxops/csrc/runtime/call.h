@@ -97,6 +97,7 @@ struct Call {
   bool has_array_of(Dtype dtype) const;
   bool has_operand(std::string_view name) const;
   bool has_result(std::string_view name) const;
+  bool has_option(std::string_view name) const;
   const Buffer& operand(std::string_view name) const;
   const Buffer& result(std::string_view name) const;
   // T is bool, int64_t or double.

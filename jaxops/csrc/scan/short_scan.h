@@ -7,13 +7,20 @@
 namespace jaxops {
 
 // Scans one vector of sequences through `read(input, step)` and `write(output, step, values)`.
-template <class R, bool kBackward, class Read, class Write>
-JAXOPS_INLINE void scan_few_steps(int64_t steps, const typename R::SequenceInputs& given, Read read,
+template <class R, bool kBackward, class Count, class Read, class Write>
+JAXOPS_INLINE void scan_few_steps(Count steps, const typename R::SequenceInputs& given, Read read,
                                   Write write) {
   using X = typename R::X;
   using Step = typename ScanProblem<R, kBackward>::Step;
   const auto step = [&](int64_t t) {
     return generate_fields<Step>([&](int i) { return read(i, t); });
+  };
+  const auto for_each_step = [&](auto visit) {
+    if constexpr (std::is_integral_v<Count>) {
+      for (int64_t t = 0; t < steps; ++t) visit(t);
+    } else {
+      unroll<Count::value>(visit);
+    }
   };
   auto advance = [&, state = R::start(given)](int64_t t) mutable {
     const auto residual = R::advance(state, step(t));
@@ -22,15 +29,16 @@ JAXOPS_INLINE void scan_few_steps(int64_t steps, const typename R::SequenceInput
   };
   if constexpr (kBackward) {
     typename R::Residual residuals[kShortLength];
-    for (int64_t t = 0; t < steps; ++t) residuals[t] = advance(t);
+    for_each_step([&](int64_t t) { residuals[t] = advance(t); });
     auto carry = R::seed(given);
-    for (int64_t t = steps - 1; t >= 0; --t) {
+    for_each_step([&](int64_t done) {
+      const int64_t t = steps - 1 - done;
       typename R::Gradients gradients;
       R::retreat(carry, residuals[t], step(t), gradients);
       for_each_field(gradients, [&](int i, const X& values) { write(i, t, values); });
-    }
+    });
   } else {
-    for (int64_t t = 0; t < steps; ++t) advance(t);
+    for_each_step([&](int64_t t) { advance(t); });
   }
 }
 
@@ -50,11 +58,21 @@ JAXOPS_LOOP void scan_short_sequences(const ScanProblem<R, kBackward> problem, i
   for (; first < last; first += Block::kMost) {
     const SliceRange range{view, first, std::min(last, first + Block::kMost), steps};
     for (int i = 0; i < kInputs; ++i) inputs[i].read(problem.arrays.inputs[i], range);
-    for (int64_t v = 0; v < range.vectors(); ++v) {
-      scan_few_steps<R, kBackward>(
-          steps, problem.given(first + v * kLanes, range.last),
-          [&](int i, int64_t t) { return load<kLanes>(inputs[i].at(v, place(t))); },
-          [&](int i, int64_t t, const X& values) { store(values, outputs[i].at(v, place(t))); });
+    const auto scan = [&](auto count) {
+      for (int64_t v = 0; v < range.vectors(); ++v) {
+        scan_few_steps<R, kBackward>(
+            count, problem.given(first + v * kLanes, range.last),
+            [&](int i, int64_t t) { return load<kLanes>(inputs[i].at(v, place(t))); },
+            [&](int i, int64_t t, const X& values) { store(values, outputs[i].at(v, place(t))); });
+      }
+    };
+    // Unrolled, the shortest keep their residuals in registers.
+    if constexpr (std::is_same_v<typename R::Math, Math<float, kLanes, false>>) {
+      steps == 2   ? scan(std::integral_constant<int, 2>())
+      : steps == 3 ? scan(std::integral_constant<int, 3>())
+                   : scan(steps);
+    } else {
+      scan(steps);
     }
     for (int i = 0; i < kOutputs; ++i) outputs[i].write(problem.arrays.outputs[i], range);
     for (int64_t i = first; problem.options.exclusive && i < range.last; ++i) {

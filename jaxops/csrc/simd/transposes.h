@@ -32,6 +32,21 @@ JAXOPS_INLINE void transpose(Lanes<T, kLanes>* rows) {
   }
 }
 
+// Two vectors hold kLanes rows of two.
+template <int kColumn, class X, size_t... I>
+JAXOPS_INLINE X column_of_pairs(const X* vectors, std::index_sequence<I...>) {
+  X out;
+  out.r[0] = shuffle<(2 * I + kColumn)...>(vectors[0].r[0], vectors[1].r[0]);
+  return out;
+}
+template <int kHalf, class X, size_t... I>
+JAXOPS_INLINE X pairs_of_columns(const X* columns, std::index_sequence<I...>) {
+  X out;
+  out.r[0] =
+      shuffle<(kHalf * kLanes / 2 + I / 2 + I % 2 * kLanes)...>(columns[0].r[0], columns[1].r[0]);
+  return out;
+}
+
 // Three vectors hold kLanes rows of three. The numbers of one column all lie in different lanes, so
 // two blends collect them, and one shuffle puts them in order.
 template <int kColumn, class X, size_t... I>

@@ -15,12 +15,14 @@ struct SliceRange {
 
   int64_t vectors() const { return ceil_div(last - first, kLanes); }
 
-  // How many vectors can move as whole rows. A vector overhangs its row, so kLanes / 2 more rows
-  // must follow in the range.
+  // How many vectors can move as whole rows. Unless they are pairs or triples of floats, a vector
+  // overhangs its row, so kLanes / 2 more rows must follow in the range.
+  template <class T>
   int64_t whole_vectors() const {
     if (view.length == 1) return taken * (last - first) / kLanes;
     if (view.inner > 1 || view.length > kLanes || taken == 0) return 0;
-    return std::max<int64_t>(last - first - kLanes / 2, 0) / kLanes;
+    const int64_t overhang = sizeof(T) == 4 && view.length <= 3 ? 0 : kLanes / 2;
+    return std::max<int64_t>(last - first - overhang, 0) / kLanes;
   }
 
   // Lanes past the last slice repeat it.
@@ -44,7 +46,7 @@ class ShortSlices {
 
   template <class Input>
   JAXOPS_LOOP void read(const Input array, const SliceRange& range) {
-    const int64_t length = range.view.length, whole = range.whole_vectors();
+    const int64_t length = range.view.length, whole = range.whole_vectors<T>();
     for (int64_t v = 0, start = range.first * length; v < whole; ++v, start += kLanes * length) {
       prefetch_near(array + start, kPrefetchBytes);
       if (length == 1) {
@@ -53,6 +55,11 @@ class ShortSlices {
       }
       Lanes<T, kLanes> square[kLanes];
       if constexpr (sizeof(T) == 4) {
+        if (length == 2) {
+          unroll<2>([&](auto i) { square[i] = load<kLanes>(array + (start + i * kLanes)); });
+          unroll<2>([&](auto t) { store(column_of_pairs<t>(square, kEachLane), at(v, t)); });
+          continue;
+        }
         if (length == 3) {
           unroll<3>([&](auto i) { square[i] = load<kLanes>(array + (start + i * kLanes)); });
           unroll<3>([&](auto t) { store(column_of_triples<t>(square, kEachLane), at(v, t)); });
@@ -76,7 +83,7 @@ class ShortSlices {
   // It may overwrite the elements that are not taken.
   template <class Output>
   JAXOPS_LOOP void write(const Output array, const SliceRange& range) {
-    const int64_t length = range.view.length, whole = range.whole_vectors(),
+    const int64_t length = range.view.length, whole = range.whole_vectors<T>(),
                   last = std::max<int64_t>(range.taken - 1, 0);
     for (int64_t v = 0, start = range.first * length; v < whole; ++v, start += kLanes * length) {
       if (length == 1) {
@@ -86,6 +93,13 @@ class ShortSlices {
       Lanes<T, kLanes> square[kLanes];
       const auto take = [&](int t) { square[t] = load<kLanes>(at(v, std::min<int64_t>(t, last))); };
       if constexpr (sizeof(T) == 4) {
+        if (length == 2) {
+          unroll<2>(take);
+          unroll<2>([&](auto i) {
+            store(pairs_of_columns<i>(square, kEachLane), array + (start + i * kLanes));
+          });
+          continue;
+        }
         if (length == 3) {
           unroll<3>(take);
           triples_of_columns(square, kEachLane);
