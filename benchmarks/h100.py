@@ -100,9 +100,9 @@ def _cases_of(op: str) -> Iterator[Case]:
         elif "segment" in op:
             options = {} if "cum" in op else {"num_segments": _SEGMENTS}
             yield Case(op, dtype, [_array(_ROWS, _WIDTH), _array(_ROWS, dtype="int32")], options)
-            for rows, width, own in _FURTHER_SEGMENTS.get(op, []):
-                arrays = [_array(rows, width, dtype=own), _array(rows, dtype="int32")]
-                yield Case(op, f"{rows} x {width}, {own}", arrays, {"num_segments": _NODES})
+            for length, width, own in _FURTHER_SEGMENTS.get(op, []):
+                arrays = [_array(length, width, dtype=own), _array(length, dtype="int32")]
+                yield Case(op, f"{length} x {width}, {own}", arrays, {"num_segments": _NODES})
         else:
             arrays = [square] * (2 if op in ("reduce_dot", "linear_recurrence") else 1)
             for axis in [1, 0] + [None] * has_half_case:

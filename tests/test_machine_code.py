@@ -1,4 +1,4 @@
-"""Runs what nvcc makes of the CUDA kernels, in the model of an H200. `--machine-code` turns it on."""
+"""Runs the CUDA kernels' machine code in the model of an H200. `--machine-code` turns it on."""
 
 import jax
 import numpy as np

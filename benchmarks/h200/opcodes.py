@@ -100,9 +100,9 @@ def _add_integers(r: Registers, i: Instruction) -> None:
     else:
         terms = list(map(r.addend, values))
     total = sum(terms, total)
-    r.put(result, total)
+    r.put(result, np.asarray(total))
     for count, carry in enumerate(carries):
-        r.put(carry, total >> _WORD > count)
+        r.put(carry, np.asarray(total >> _WORD > count))
 
 
 def _rounded(exact: Lanes, modifiers: Sequence[str]) -> Lanes:
@@ -116,7 +116,8 @@ def _rounded(exact: Lanes, modifiers: Sequence[str]) -> Lanes:
 @_meaning_of("FADD FMUL FFMA DADD DMUL DFMA")
 def _arithmetic(r: Registers, i: Instruction) -> None:
     own, wider = (F32, F64) if i.opcode[0] == "F" else (F64, np.longdouble)
-    a, b, *more = (r.real(text, own).astype(wider) for text in i.operands[1:])
+    terms: list[Lanes] = [r.real(text, own).astype(wider) for text in i.operands[1:]]
+    a, b, *more = terms
     exact = a + b if "ADD" in i.opcode else sum(more, a * b)
     if own == F64:
         return r.put_wide(i.operands[0], exact.astype(F64))

@@ -69,7 +69,7 @@ class _Watch:
         self._last_used: dict[int, int] = {}  # by sector, in bytes moved
 
     def __call__(self, i: Instruction, warps: np.ndarray, r: Registers) -> None:
-        count, latency = np.count_nonzero(warps), _OTHER
+        count, latency = int(np.count_nonzero(warps)), _OTHER
         self.counts["issue"] += count
         self.counts["" if i.is_uniform else _PIPE_OF.get(i.opcode, "")] += count
         if i.opcode == "SHFL":
