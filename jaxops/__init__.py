@@ -9,7 +9,7 @@ from jaxops._ops.clip.api import (
     clip_by_norm_bp,
     global_norm,
 )
-from jaxops._ops.cross_entropy.api import linear_cross_entropy, linear_cross_entropy_bp
+from jaxops._ops.cross_entropy.api import TokenStats, linear_cross_entropy, linear_cross_entropy_bp
 from jaxops._ops.dot.api import reduce_dot, reduce_dot_bp, xw_plus_b, xw_plus_b_bp
 from jaxops._ops.graph.api import (
     gather,
@@ -19,7 +19,7 @@ from jaxops._ops.graph.api import (
     gather_segment_reduce,
     gather_segment_reduce_bp,
 )
-from jaxops._ops.per_example.api import ClippedGrad as ClippedGrad
+from jaxops._ops.per_example.api import ClippedGrad
 from jaxops._ops.per_example.api import clipped_grad
 from jaxops._ops.recurrence.api import linear_recurrence, linear_recurrence_bp
 from jaxops._ops.reduce.api import (
@@ -103,6 +103,8 @@ from jaxops._ops.state_space.api import selective_scan, selective_scan_bp
 __version__ = "0.1.0"
 
 __all__ = [
+    "ClippedGrad",
+    "TokenStats",
     "clip_by_avg_norm",
     "clip_by_avg_norm_bp",
     "clip_by_global_norm",

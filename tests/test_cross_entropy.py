@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax import P, lax
 
 import jaxops
-from jaxops._ops.cross_entropy import chunks, contract, xla
+from jaxops._ops.cross_entropy import chunks, sweep
 from tests import numpy_ops, plain_ops
 from tests.helpers import FORMS_OF, assert_close, optimised, random_like
 from tests.per_example import assert_matches_vmap, factored_names, normal
@@ -32,15 +32,9 @@ OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 3.0}
 @pytest.fixture(scope="module", autouse=True)
 def _chunks_of_four_tokens():
     with pytest.MonkeyPatch.context() as patch:
-        for name in (
-            "FEWEST_TOKENS",
-            "_TOKENS_ON_ACCELERATOR",
-            "_LOGITS",
-            "_LOGITS_ON_ACCELERATOR",
-        ):
+        for name in ("_TOKENS", "_TOKENS_ON_ACCELERATOR", "_LOGITS", "_LOGITS_ON_ACCELERATOR"):
             patch.setattr(chunks, name, 4)
-        patch.setattr(xla, "_BLOCK", 5)
-        patch.setattr(contract, "FEWEST_TOKENS", 4)
+        patch.setattr(sweep, "_BLOCK", 5)
         jax.clear_caches()
         yield
     jax.clear_caches()
@@ -237,7 +231,7 @@ def test_a_confident_token_keeps_its_loss_and_gradient(dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_types_over_many_chunks_and_classes(dtype, reduction, monkeypatch):
     """Each class's probability over the 400 tokens is far below the least float16."""
-    monkeypatch.setattr(xla, "_BLOCK", 700)
+    monkeypatch.setattr(sweep, "_BLOCK", 700)
     floats, labels = layer(400, features=8, classes=3000)
     floats = {"x": jnp.asarray(floats["x"] + 2, dtype), "w": jnp.asarray(floats["w"] / 8, dtype)}
     scale = 2.0**12 if reduction == "mean" else 1.0

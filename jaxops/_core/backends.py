@@ -6,6 +6,7 @@ arrays, or None.
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 import jax
@@ -29,9 +30,13 @@ class Contract(Generic[Options]):
 
     # The positions of the operands whose gradients `shared_gradient` gives.
     tables: tuple[int, ...] = ()
-    # The name of a residual that only the first operand's gradient reads, and `shared_gradient`
-    # does not. It is dropped where it is not needed, or a `vmap` would hold one for each example.
-    gradient_residual: str | None = None
+    # Whether one pass gives them all, so that `shared_gradients` should be asked for them together.
+    sums_tables_together = False
+    # The residuals that only one table's gradient reads, and `shared_gradient` does not. They are
+    # dropped where they are not needed, or a `vmap` would hold them for each example.
+    gradient_residuals: Mapping[str, int] = MappingProxyType({})
+    # Whether `backward` is given None for the cotangent of an output that the loss does not use.
+    skips_unused_outputs = False
 
     def output_type(self, options: Options, *operands: Any) -> ArrayType | list[ArrayType]:
         return operands[0]
@@ -105,6 +110,12 @@ class Backend(Generic[Options]):
         """
         raise NotImplementedError
 
+    def shared_gradients(
+        self, options: Options, tables: Sequence[int], rank: int, *arrays: Any
+    ) -> list[Array]:
+        """For several tables, which only a contract that `sums_tables_together` asks for."""
+        return [self.shared_gradient(options, table, rank, *arrays) for table in tables]
+
     def tangent(self, options: Options, tangents: Sequence[Any], *operands: Any) -> Any:
         """The output's tangent, or None to transpose the portable `backward`.
 
@@ -118,6 +129,9 @@ class Portable(Backend[Options]):
 
     # Set where XLA and `jax.checkpoint` should see the rules themselves, as with a matmul.
     transparent = False
+    # Set where the rules loop over the first operand, a matrix, or save a `with_spare` residual.
+    # Lowering then looks at what made their arguments.
+    follows_producers = False
 
     def fusion(self, options: Options) -> Fusion | None:
         """For which operands these rules are taken over a kernel, since XLA fuses them in."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -56,12 +56,15 @@ class Binding:
         contract = definition.contract
         self.partitioning = [p for p, k in self.kernels.items() if k.partitions(options, *operands)]
         self.n_forgotten = int(contract.is_linear(options))
-        self.tables = contract.tables
 
         leaves, self.operand_tree = jax.tree.flatten(tuple(operands))
         self.operand_types = [ArrayType(leaf.shape, leaf.dtype) for leaf in leaves]
         # Only an operand that is one array can be linear, and those before it are too, or None.
         present = [position for position, x in enumerate(operands) if x is not None]
+        self.table_positions = {present.index(at): at for at in contract.tables if at in present}
+        self.tables = tuple(self.table_positions)
+        self.sums_tables_together = contract.sums_tables_together
+        self.skips_unused_outputs = contract.skips_unused_outputs
         self.linear_in = tuple(
             frozenset(present.index(position) for position in positions if position in present)
             for positions in contract.linear_operands(options)
@@ -90,7 +93,11 @@ class Binding:
             named.get(name, self.output_specs[0] if x.shape == first.shape else (None,) * x.ndim)
             for name, x in self.residual_types.items()
         ]
-        self.gradient_residual = contract.gradient_residual
+        self.saved_for = {
+            name: present.index(table)
+            for name, table in contract.gradient_residuals.items()
+            if name in self.residual_types
+        }
 
     def forward(self, operands: Sequence[Any]) -> Results:
         types = [*self.output_types, *self.residual_types.values()]
@@ -124,11 +131,13 @@ class Binding:
         gradients = checkable(apply_linear(form, fixed, {0: grads}))
         return self.operand_tree.unflatten(put([None] * len(leaves), live, gradients))
 
-    def without_saved_gradient(self, args: Sequence[Any]) -> list[Any]:
-        """The arguments of a linear map, with the first operand as a stand-in for that residual."""
-        names = [*[""] * len(self.operand_types[self.n_forgotten :]), *self.residual_types]
-        places = [place for place, name in enumerate(names) if name == self.gradient_residual]
-        return [args[0] if place in places else x for place, x in enumerate(args)]
+    def without_saved_gradients(self, args: Sequence[Any], tables: Collection[int]) -> list[Any]:
+        """The arguments of a linear map, with each of `tables` in place of what is saved for it."""
+        args, first = list(args), len(self.operand_types) - self.n_forgotten
+        for place, name in enumerate(self.residual_types, first):
+            if self.saved_for.get(name) in tables:
+                args[place] = args[self.saved_for[name] - self.n_forgotten]
+        return args
 
     def _in_order(self, residuals: Residuals) -> list[Array]:
         return [residuals[name] for name in self.residual_types]
@@ -144,7 +153,7 @@ class Binding:
             return [None] * len(results)
         residuals = results[len(self.output_types) :]
         fixed = [*operands[self.n_forgotten :], *residuals]
-        fixed = fixed if live[0] else self.without_saved_gradient(fixed)
+        fixed = self.without_saved_gradients(fixed, [t for t in self.tables if not live[t]])
         form = Form.first_order(self, self.output_types, live, False)
         moved = apply_linear(form, fixed, {1: pick(tangents, live)})
         return [*moved, *[None] * len(residuals)]
@@ -157,23 +166,26 @@ class Binding:
         operands = self.operand_tree.unflatten(args[:n_operands])
         return operands, self._by_name(args[n_operands:n_fixed]), args[n_fixed:]
 
-    def pull(self, live: Live, directions: Sequence[Live], is_wide: Sequence[bool]) -> Paths:
+    def pull(self, live: Live, directions: Sequence[Live], is_wide: Live, unused: Live) -> Paths:
         """The bp op: from the output's cotangent to those of the `live` operands."""
 
         def gradients(backend: Backend[Any], *args: Any) -> Sequence[Array]:
             result = backend.backward(self.options, *args)
             return pick(self.operand_tree.flatten_up_to(tuple(result)), live)
 
-        return self._pull(gradients, live, directions, is_wide)
+        return self._pull(gradients, live, directions, is_wide, unused)
 
-    def shared_pull(self, table: int, directions: Sequence[Live], is_wide: bool) -> Paths:
-        """One result of `pull`, summed over the `rank` leading axes of the other arrays."""
+    def shared_pull(
+        self, tables: Sequence[int], directions: Sequence[Live], is_wide: Live, unused: Live
+    ) -> Paths:
+        """Some results of `pull`, summed over the `rank` leading axes of the other arrays."""
 
-        def gradient(backend: Backend[Any], *args: Any, rank: int) -> Sequence[Array]:
-            return [backend.shared_gradient(self.options, table, rank, *args)]
+        def gradients(backend: Backend[Any], *args: Any, rank: int) -> Sequence[Array]:
+            positions = [self.table_positions[table] for table in tables]
+            return backend.shared_gradients(self.options, positions, rank, *args)
 
-        live = tuple(place == table for place in range(len(self.operand_types)))
-        return self._pull(gradient, live, directions, [is_wide])
+        live = tuple(place in tables for place in range(len(self.operand_types)))
+        return self._pull(gradients, live, directions, is_wide, unused)
 
     def _pull(
         self,
@@ -181,6 +193,7 @@ class Binding:
         live: Live,
         directions: Sequence[Live],
         is_wide: Sequence[bool],
+        unused: Live,
     ) -> Paths:
         """A result that `is_wide` will be added to others, so it is not rounded to a half type."""
         arguments = self._argument_specs(self.output_specs, directions)
@@ -196,6 +209,7 @@ class Binding:
                 operands, residuals, grads = self._split(args)
                 leaves = jax.tree.leaves(operands)
                 leaves = put(leaves, is_upcast, map(upcast_as_stored, pick(leaves, is_upcast)))
+                grads = put(grads, unused, [None] * sum(unused)) if unused else grads
                 arrays = self.output_tree.unflatten(grads), residuals
                 due = _of_shard(types, shards.results)
                 with jax.named_scope(f"{self.name}_bp"):
@@ -229,7 +243,7 @@ class Binding:
             every = self.operand_tree.unflatten(given)
             if (moved := backend.tangent(self.options, every, *operands)) is not None:
                 return _typed(jax.tree.leaves(moved), due)
-            pull = rounding(self.pull(live, [], [False] * len(tangents)).portable, tangents)
+            pull = rounding(self.pull(live, [], (False,) * len(tangents), ()).portable, tangents)
             grads = vary_alike(_zeros(types), args)
             with differentiating():
                 at_operands = functools.partial(pull, *args[: -len(tangents)])
@@ -252,7 +266,9 @@ class Binding:
         """For each operand, whether its term can outlast a derivative along `directions`."""
         if not self._substitutes(directions):
             return [True] * len(self.operand_types)
-        return [sum(directions[0]) > moves for moves in directions[0]]
+        # By the product rule, the gradient of one factor changes only if the other factor moves.
+        (moving,) = directions
+        return [any(moving[:place] + moving[place + 1 :]) for place in range(len(moving))]
 
     def _along(self, function: Function, directions: Sequence[Live]) -> Function:
         moves = (live[self.n_forgotten :] for live in directions)
@@ -288,6 +304,7 @@ class Binding:
             kernel_required=self.kernel_required,
             transparent=self.portable.transparent,
             fusion=self.portable.fusion(self.options),
+            follows_producers=self.portable.follows_producers,
             n_reread=len(self.operand_types) if rereads else 0,
         )
 

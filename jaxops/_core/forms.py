@@ -10,7 +10,7 @@ mode, and each sum in it is one that a rule wrote.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
@@ -78,14 +78,22 @@ class Rules(Protocol):
     operand_types: list[ArrayType]
     n_forgotten: int  # the operands that the fixed arrays start without. The residuals follow.
     tables: tuple[int, ...]  # the operands that have a `shared_pull`
+    sums_tables_together: bool
+    skips_unused_outputs: bool
 
-    def without_saved_gradient(self, args: Sequence[Any]) -> list[Any]: ...
+    def without_saved_gradients(
+        self, args: Sequence[Any], tables: Collection[int]
+    ) -> list[Any]: ...
 
     def push(self, directions: Sequence[Live], types: Sequence[ArrayType]) -> Paths: ...
 
-    def pull(self, live: Live, directions: Sequence[Live], is_wide: Sequence[bool]) -> Paths: ...
+    def pull(
+        self, live: Live, directions: Sequence[Live], is_wide: Live, unused: Live
+    ) -> Paths: ...
 
-    def shared_pull(self, table: int, directions: Sequence[Live], is_wide: bool) -> Paths: ...
+    def shared_pull(
+        self, tables: Sequence[int], directions: Sequence[Live], is_wide: Live, unused: Live
+    ) -> Paths: ...
 
 
 class Slot(NamedTuple):
@@ -100,6 +108,7 @@ class Form:
     slots: tuple[Slot, ...]  # `grad` first
     open: int
     fixed_axes: tuple[BatchAxes, ...] = ()
+    unused: Live = ()  # which arrays of `grad` are known to be zeros, if the rules care
 
     @classmethod
     def first_order(
@@ -122,8 +131,11 @@ class Form:
         slots = {index: [next(rest) for _ in slot.types] for index, slot in self.given.items()}
         return list(args[:n_fixed]), slots
 
-    def opened(self, index: int) -> Self:
-        return dataclasses.replace(self, open=index)
+    def opened(self, index: int, zeros: Sequence[bool] = ()) -> Self:
+        """`zeros` says which arrays of the slot that was open are now given as zeros."""
+        is_of_grad = self.open == 0 and self.rules.skips_unused_outputs
+        unused = tuple(zeros) if is_of_grad else self.unused
+        return dataclasses.replace(self, open=index, unused=unused if index else ())
 
     def unrounded(self) -> Self:
         """With float32 for the half types of the open slot."""
@@ -156,10 +168,9 @@ class Form:
         return [tuple(itertools.chain(*axes)) for axes in each]
 
     @property
-    def reads_saved_gradient(self) -> bool:
-        """Whether the bp op would take the first operand's gradient for each example apart."""
-        bp = self.opened(1)
-        return not bp._rank_of_shared_gradient(0)
+    def shared_tables(self) -> list[int]:
+        """Those whose gradients the bp op sums over the examples in its own rule."""
+        return list(filter(self.opened(1)._rank_of_shared_gradient, self.rules.tables))
 
     @property
     def paths(self) -> Paths:
@@ -178,19 +189,23 @@ class Form:
         for table, place in places.items():
             del summed[place][-ranks[table] :]
         # An example's share is not rounded to a half type before it is added.
-        is_wide = list(map(bool, summed))
+        is_wide = tuple(map(bool, summed))
         directions = [slot.live for slot in self.given.values() if slot.live]
         if self.open:
-            single = self.rules.pull(result.live, directions, is_wide)
+            single = self.rules.pull(result.live, directions, is_wide, self.unused)
         else:
             single = self.rules.push(directions, widened(result.types, is_wide))
         each = functools.reduce(Paths.vmap, levels, single)
-        for table, place in places.items():
-            shared = self.rules.shared_pull(table, directions, is_wide[place])
-            for axes in levels[: ranks[table]]:
-                shared = shared.map(functools.partial(_on_batch, axes, self._tables(), table))
-            shared = functools.reduce(Paths.vmap, levels[ranks[table] :], shared)
-            each = each.map(functools.partial(_replacing, place), shared)
+        together = self.rules.sums_tables_together
+        for _, group in itertools.groupby(places, ranks.get if together else None):
+            tables = list(group)
+            own, rank = [places[table] for table in tables], ranks[tables[0]]
+            are_wide = tuple(is_wide[place] for place in own)
+            shared = self.rules.shared_pull(tables, directions, are_wide, self.unused)
+            for axes in levels[:rank]:
+                shared = shared.map(functools.partial(_on_batch, axes, self._tables(), tables))
+            shared = functools.reduce(Paths.vmap, levels[rank:], shared)
+            each = each.map(functools.partial(_replacing, own), shared)
         return each.map(functools.partial(_summing, summed)).rounded_to(result.types)
 
     def _tables(self) -> list[int | None]:
@@ -203,18 +218,22 @@ class Form:
         return [place if place in self.rules.tables else None for place in places]
 
     def _rank_of_shared_gradient(self, table: int) -> int:
-        """Over how many of the innermost `vmap`s a rule sums the gradient of this operand."""
+        """Over how many of the innermost `vmap`s a rule sums the gradient of this operand.
+
+        Take `vmap(vmap(gather, (None, 0)), (0, 0))`, whose table has an axis only in the outer
+        `vmap`. The rule sums over the inner one, so the answer is 1.
+        """
         result = self.slots[self.open]
-        if not (
-            self.fixed_axes and self.open and table in self.rules.tables and result.live[table]
-        ):
+        if not (self.fixed_axes and self.open and result.live[table]):
             return 0
-        place, is_own = sum(result.live[:table]), [each == table for each in self._tables()]
-        shares = (
-            own[place] is None and 0 not in pick(axes, is_own)
-            for own, axes in zip(result.axes, self._levels, strict=True)
-        )
-        return sum(itertools.takewhile(bool, shares))
+        among_results = sum(result.live[:table])
+        is_this_table = [each == table for each in self._tables()]  # for each argument
+
+        def is_shared(result_axes: BatchAxes, argument_axes: BatchAxes) -> bool:
+            is_summed = result_axes[among_results] is None
+            return is_summed and all(at is None for at in pick(argument_axes, is_this_table))
+
+        return sum(itertools.takewhile(bool, map(is_shared, result.axes, self._levels)))
 
 
 # Equal forms have the same paths, so that they are traced and compiled once.
@@ -222,9 +241,9 @@ _paths_of = functools.lru_cache(maxsize=1024)(Form._build_paths)
 
 
 def _on_batch(
-    axes: BatchAxes, tables: Sequence[int | None], shared: int, function: Function
+    axes: BatchAxes, tables: Sequence[int | None], shared: Sequence[int], function: Function
 ) -> Function:
-    """For a `shared_pull`: gives one more batch axis to all the arguments but the `shared` table.
+    """For a `shared_pull`: gives one more batch axis to all the arguments but the `shared` tables.
 
     Another table is not copied for each example. If they share it too, its axis has size 1.
     """
@@ -236,7 +255,7 @@ def _on_batch(
         for _ in range(rank):
             stack = jax.vmap(stack)
         stacked = put(args, is_plain, stack(*pick(args, is_plain)))
-        for other in set(tables) - {None, shared}:
+        for other in set(tables) - {None, *shared}:
             is_own = [table == other for table in tables]
             own = pick(zip(args, axes, strict=True), is_own)
             expanded = (jnp.expand_dims(x, rank) if at is None else x for x, at in own)
@@ -246,10 +265,11 @@ def _on_batch(
     return run
 
 
-def _replacing(place: int, function: Function, one: Function) -> Function:
+def _replacing(places: Sequence[int], function: Function, some: Function) -> Function:
     def replaced(*args: Array) -> Sequence[Array]:
         results = list(function(*args))
-        (results[place],) = one(*args)
+        for place, result in zip(places, some(*args), strict=True):
+            results[place] = result
         return results
 
     return replaced

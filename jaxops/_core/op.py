@@ -137,6 +137,7 @@ class Op(jax.custom_vjp, Generic[Options]):
         portable, options = self.definition.portable, request.options
         may_fuse = portable.fusion(options) and not implementation
         is_decisive = bool(may_fuse or portable.rereading_rules(options))
+        is_decisive |= portable.follows_producers
         return is_decisive and any(map(_is_abstract, jax.tree.leaves(request.operands)))
 
     def _pinned(self, request: Request[Options], is_differentiated: bool) -> Any:

@@ -43,6 +43,7 @@ class Paths:
     linear_in: tuple[frozenset[int], ...] = ()
     # How many of the first arguments `portable` needs to be the same in each of its passes.
     n_reread: int = 0
+    follows_producers: bool = False  # as in `Portable`
 
     def __repr__(self) -> str:
         return self.name

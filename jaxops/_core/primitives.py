@@ -28,7 +28,9 @@ from jaxops._core.paths import (
     is_better_fused,
     rounding,
 )
+from jaxops._core.producers import is_transposed_matrix
 from jaxops._core.recomputing import computed_once, may_round_anew
+from jaxops._core.spares import with_spares_taken
 from jaxops._core.target import Target, tracing_for
 from jaxops._core.taylor import register_taylor_series
 
@@ -57,7 +59,10 @@ def checkable(results: Iterable[Array]) -> list[Array]:
 
 def lower_paths(ctx: mlir.LoweringRuleContext, *args: Any, paths: Paths, **_: Any) -> Any:
     """This step is not cached, so it sees what made the arguments. The rest is."""
+    if paths.follows_producers:
+        ctx, args = with_spares_taken(ctx, args)
     known = {
+        "is_transposed": paths.follows_producers and is_transposed_matrix(args[0]),
         "types": tuple(ctx.avals_out),
         "is_fused": is_better_fused(paths, ctx, args),
         "unsteady": tuple(may_round_anew(x, ctx.module_context) for x in args[: paths.n_reread]),
@@ -72,6 +77,7 @@ def _lower_for_platform(
     platform: str | None,
     paths: Paths,
     is_fused: bool,
+    is_transposed: bool,
     unsteady: Sequence[bool],
     **_: Any,
 ) -> Any:
@@ -84,6 +90,7 @@ def _lower_for_platform(
         is_partitioned=is_partitioned,
         devices=count_devices(ctx.module_context),
         is_exported=ctx.module_context.lowering_parameters.for_export,
+        is_transposed=is_transposed,
     )
     # A kernel reads its operands from memory.
     unsteady = unsteady if function is paths.portable else ()
@@ -212,7 +219,8 @@ def _linear_transpose(
             f"{paths.name}: jax.linear_transpose applies to its grad alone; use jax.vjp"
         )
     given = slots | {form.open: list(map(ad.instantiate_zeros, cotangents))}
-    results = checkable(apply_linear(form.opened(*linear), fixed, given))
+    transposed = form.opened(linear[0], [not _is_nonzero(each) for each in cotangents])
+    results = checkable(apply_linear(transposed, fixed, given))
     wanted = pick(results, map(ad.is_undefined_primal, slots[linear[0]]))
     return put([None] * len(args), map(ad.is_undefined_primal, args), wanted)
 
@@ -226,8 +234,8 @@ def _linear_batch(
         batched = form.unrounded().paths.vmap(axes).portable
         results = rounding(batched, form.slots[form.open].types)(*args)
     else:
-        if not form.vmap(axes).reads_saved_gradient:
-            args, axes = (form.rules.without_saved_gradient(xs) for xs in (args, axes))
+        shared = form.vmap(axes).shared_tables
+        args, axes = (form.rules.without_saved_gradients(xs, shared) for xs in (args, axes))
         results = apply_linear(form.vmap(axes), *form.split(args))
     return results, [0] * len(results)
 

@@ -52,6 +52,12 @@ def callee_of(call: Any, module: Any) -> Any:
     return module.symbol_table[call.attributes["callee"].value]
 
 
+def is_transposed_matrix(value: Any) -> bool:
+    while name_of(value.owner) in ("convert", "sharding_constraint"):
+        value = value.owner.operands[0]
+    return name_of(value.owner) == "transpose" and len(value.type.shape) == 2
+
+
 def _is_computed(value: Any, module: Any) -> bool:
     while name_of(value.owner) in ("reshape", "sharding_constraint"):  # which move nothing
         value = value.owner.operands[0]

@@ -27,6 +27,8 @@ class Target:
     devices: int = 1  # over which XLA may split the rule's arrays
     examples: int = 1  # of all the `vmap`s around the rule
     is_exported: bool = False  # so that any version of XLA may compile it
+    # Whether the first operand is the transpose of a stored matrix, which a loop would copy.
+    is_transposed: bool = False
 
     @property
     def is_before_lowering(self) -> bool:

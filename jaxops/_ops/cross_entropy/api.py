@@ -1,7 +1,7 @@
 """The public cross-entropy of an output layer."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,39 @@ from jaxops._core.backends import Definition
 from jaxops._core.dtypes import promoted_dtype
 from jaxops._core.op import Implementation, Op, Request, public_bp
 from jaxops._ops.cross_entropy.chunks import Sharding
-from jaxops._ops.cross_entropy.contract import CrossEntropyContract, CrossEntropyOptions
+from jaxops._ops.cross_entropy.contract import DIGIT, CrossEntropyContract, CrossEntropyOptions
 from jaxops._ops.cross_entropy.logits import Loss
 from jaxops._ops.cross_entropy.xla import PortableCrossEntropy
 
 Reduction = Literal["mean", "sum", "none"]
 
 
+class TokenStats(NamedTuple):
+    """What `linear_cross_entropy` knows of each token's softmax. Each has the shape of `labels`.
+
+    Weights, smoothing and z-loss do not change them. Padding has zeros, and the prediction -1.
+
+    Attributes:
+        log_probs: The log of the label's probability.
+        entropy: That of the softmax, in nats.
+        logsumexp: That of the logits.
+        predictions: The class of the first largest logit, as int32. It alone has no derivative.
+    """
+
+    log_probs: Array
+    entropy: Array
+    logsumexp: Array
+    predictions: Array
+
+
+TokenStats.__module__ = "jaxops"  # so that it pickles by a name that lasts
+jax.export.register_namedtuple_serialization(TokenStats, serialized_name="jaxops.TokenStats")
+
+
 class LinearCrossEntropy(Op[CrossEntropyOptions]):
     returns = (
         'A scalar, or under `reduction="none"` an array with the shape of `labels`. It is float32, '
-        "or float64 if an argument is."
+        "or float64 if an argument is. With `return_stats`, the pair of that and a `TokenStats`."
     )
     definition = Definition(CrossEntropyContract(), PortableCrossEntropy())
 
@@ -40,13 +62,15 @@ class LinearCrossEntropy(Op[CrossEntropyOptions]):
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
         soft_cap: float | None = None,
+        temperature: float = 1.0,
+        return_stats: bool = False,
         implementation: Implementation = None,
-    ) -> Array:
+    ) -> Any:
         """Args:
         x: The tokens' features, of shape `(..., features)`.
         w: A matrix of shape `(features, classes)`. Pass a tied table as `table.T`.
-        labels: Each token's class, of shape `(...)`. A negative one is padding. One that is too
-            large is refused, or gives NaN if it or its weight is traced.
+        labels: Each token's class, of shape `(...)`. A negative one is padding, and takes no time.
+            One that is too large is refused, or gives NaN if it or its weight is traced.
         b: A bias for each class, or None. `-inf` rules a class out, as if it were not there.
         weights: A factor for each token's loss, with the shape of `labels`, or None. A token of
             zero weight adds nothing, even if its label is ruled out or too large.
@@ -56,10 +80,19 @@ class LinearCrossEntropy(Op[CrossEntropyOptions]):
         label_smoothing: From 0 to 1: the share of the target that is spread over all the classes.
         z_loss: 0 or more: the factor of a penalty on the squared log-sum-exp of the logits.
         soft_cap: If given, the logits `z` become `soft_cap * tanh(z / soft_cap)`.
+        temperature: A positive number that divides the logits, after the bias and the cap.
+        return_stats: Whether to return each token's `TokenStats` too, from the same pass.
         """
         check = self.arguments()
-        loss = _checked_loss(check, label_smoothing, z_loss, soft_cap)
-        return self.run(_request(check, x, w, labels, b, weights, reduction, loss), implementation)
+        loss = _checked_loss(check, label_smoothing, z_loss, soft_cap, temperature)
+        options, operands = _request(check, x, w, labels, b, weights, reduction, loss)
+        options = options._replace(has_stats=check.flag("return_stats", return_stats))
+        result = self.run(Request(options, operands), implementation)
+        if not options.has_stats:
+            return result
+        value, log_probs, entropy, logsumexp, *digits = result
+        high, low = (digit.astype(np.int32) for digit in digits)
+        return value, TokenStats(log_probs, entropy, logsumexp, high * DIGIT + low)
 
     def bp(
         self,
@@ -74,23 +107,27 @@ class LinearCrossEntropy(Op[CrossEntropyOptions]):
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
         soft_cap: float | None = None,
+        temperature: float = 1.0,
+        return_stats: bool = False,
         implementation: Implementation = None,
     ) -> tuple[Array, ...]:
         """The gradients of `x` and `w`, then of `b` and `weights` if they are given. Each has the
-        shape and the dtype of its input.
+        shape and the dtype of its input. They are those of the loss alone, whatever `return_stats`.
         """
         check = self.arguments(bp=True)
-        loss = _checked_loss(check, label_smoothing, z_loss, soft_cap)
+        check.flag("return_stats", return_stats)
+        loss = _checked_loss(check, label_smoothing, z_loss, soft_cap, temperature)
         request = _request(check, x, w, labels, b, weights, reduction, loss)
         dw, dx, *others = jax.tree.leaves(self.run_bp(request, grad, implementation))
         return request.options.dtypes.of_gradients([dx, dw, *others])
 
 
-def _checked_loss(check: Arguments, label_smoothing: Any, z_loss: Any, soft_cap: Any) -> Loss:
+def _checked_loss(check: Arguments, label_smoothing: Any, z_loss: Any, soft_cap: Any, temperature: Any) -> Loss:
     loss = Loss(
         check.real("label_smoothing", label_smoothing),
         check.real("z_loss", z_loss),
         None if soft_cap is None else check.real("soft_cap", soft_cap),
+        check.real("temperature", temperature),
     )
     if not 0 <= loss.label_smoothing <= 1:
         raise ValueError(f"{check.op}: label_smoothing must be from 0 to 1, got {label_smoothing}")
@@ -99,6 +136,10 @@ def _checked_loss(check: Arguments, label_smoothing: Any, z_loss: Any, soft_cap:
     if loss.soft_cap is not None and not 0 < loss.soft_cap < math.inf:
         raise ValueError(
             f"{check.op}: soft_cap must be finite and above 0, or None, got {soft_cap}"
+        )
+    if not 1e-37 <= loss.temperature <= 1e37:  # so that float32 holds it and its inverse
+        raise ValueError(
+            f"{check.op}: temperature must be positive, from 1e-37 to 1e37, got {temperature}"
         )
     return loss
 

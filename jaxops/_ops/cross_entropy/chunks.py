@@ -1,7 +1,6 @@
-"""Takes the tokens a chunk at a time, each on the device that already holds it."""
+"""Takes the real tokens a chunk at a time, and spends nothing on the padding."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
@@ -10,20 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxops._core.backends import ArrayType
 from jaxops._core.sharding import vary_alike
 from jaxops._core.target import current_target
+from jaxops._numerics.by_shard import ByShard, Shape
 
 # Each chunk reads `w` and adds to its gradient. With this many tokens, the matmuls outweigh that.
-FEWEST_TOKENS, _TOKENS_ON_ACCELERATOR = 416, 2048
+_TOKENS, _TOKENS_ON_ACCELERATOR = 416, 2048
 # With few classes, a chunk has more tokens, so that it still has this many logits.
 _LOGITS, _LOGITS_ON_ACCELERATOR = 2**20, 2**25
 
-Shape = tuple[int, ...]
-# (arrays by token, b, each shard's sums so far) -> arrays by token, and the new sums. Where one
-# chunk has all the tokens, its arrays are as they were given, and the sums so far are None.
-Step = Callable[[Any, Array | None, dict[str, Any]], tuple[Any, dict[str, Array]]]
+Arrays = dict[str, Array]
+# (labels, other arrays by token, each shard's sums so far) -> arrays by token, and the new sums.
+# Where one chunk has all the tokens, its arrays are as they were given, and there are no sums yet.
+Step = Callable[[Array, Any, Arrays], tuple[Arrays, Arrays]]
 
 
 class Sharding(NamedTuple):
@@ -56,93 +57,116 @@ class Sharding(NamedTuple):
         return tuple(shards)
 
 
+def most_tokens(classes: int) -> int:
+    """In a chunk."""
+    is_cpu = current_target().platform == "cpu"
+    tokens, logits = (_TOKENS, _LOGITS) if is_cpu else (_TOKENS_ON_ACCELERATOR, _LOGITS_ON_ACCELERATOR)
+    return tokens if jax.export.is_symbolic_dim(classes) else max(tokens, logits // max(classes, 1))
+
+
 @dataclasses.dataclass(frozen=True)
 class Chunks:
-    """A chunk has the shape `(*shards, *examples, size)`. It holds some tokens of every example."""
+    """A chunk has the shape `(*shards.axes, size)`. Each device takes its own real tokens."""
 
-    shape: Shape  # of the tokens, after any axes of examples
-    rank: int  # how many of those there are
-    shards: Shape  # along each axis
-    count: int
-    size: int
+    shards: ByShard
+    size: int | None  # or None for all the tokens at once
 
     @classmethod
-    def of(cls, shape: Shape, classes: int, sharding: Sharding) -> Self:
-        target, rank = current_target(), len(shape) - len(sharding.shards)
-        shards = sharding.guess(shape)
-        local = _per_shard(shape, shards)
-        tokens, examples = math.prod(local[rank:]), math.prod(local[:rank])
+    def of(cls, shape: Shape, most: int, sharding: Sharding) -> Self:
+        shards = ByShard(shape, sharding.guess(shape))
         # `clipped_grad` reads the rules before they are lowered, and keeps every token's factors.
-        if target.is_before_lowering or 0 in (*shape, classes):
-            return cls(shape, rank, shards, 1, tokens)
-        most = max(_TOKENS_ON_ACCELERATOR, _LOGITS_ON_ACCELERATOR // _known(classes, 2**31))
-        if target.platform == "cpu":
-            most = max(FEWEST_TOKENS, _LOGITS // _known(classes, 2**31))
-        size = max(most // (_known(examples, 1) * target.examples), 1)
-        count = (tokens + size - 1) // size
-        # As few as that many chunks need, so that little is padding.
-        return cls(shape, rank, shards, count, -(-tokens // count) if _known(count, 0) else size)
-
-    @property
-    def _split_axes(self) -> Shape:
-        """The shards, without the axes that have one. XLA works in place only within one shape."""
-        return tuple(count for count in self.shards if count > 1)
-
-    @property
-    def _order(self) -> list[int]:
-        """With each axis split in two, the shards come first."""
-        return [*range(0, 2 * len(self.shape), 2), *range(1, 2 * len(self.shape), 2)]
-
-    def _by_shard(self, x: Array) -> Array:
-        """As `(*shards, *examples, tokens, ...)`."""
-        axes = len(self.shape)
-        pairs = zip(self.shards, _per_shard(x.shape[:axes], self.shards), strict=True)
-        x = x.reshape(*itertools.chain(*pairs), *x.shape[axes:])
-        x = x.transpose(*self._order, *range(2 * axes, x.ndim))
-        x = lax.collapse(x, axes + self.rank, 2 * axes)
-        return x.reshape(*self._split_axes, *x.shape[axes:])
-
-    def _split(self, x: Array) -> Array:
-        """With the chunks along a new first axis. The padding has the label -1."""
-        x, axis = self._by_shard(x), len(self._split_axes) + self.rank
-        x = _resized(x, axis, self.count * self.size, -1 if x.dtype == np.int32 else 0)
-        x = x.reshape(*x.shape[:axis], self.count, self.size, *x.shape[axis + 1 :])
-        return jnp.moveaxis(x, axis, 0)
-
-    def _joined(self, x: Array) -> Array:
-        """The inverse of `_split`."""
-        axis, local = len(self._split_axes) + self.rank, _per_shard(self.shape, self.shards)
-        x, rest = lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2), x.shape[axis + 2 :]
-        x = _resized(x, axis, math.prod(local[self.rank :]), 0).reshape(*self.shards, *local, *rest)
-        order = [*np.argsort(self._order).tolist(), *range(len(self._order), x.ndim)]
-        return x.transpose(order).reshape(*self.shape, *rest)
+        if current_target().is_before_lowering:
+            return cls(shards, None)
+        if jax.export.is_symbolic_dim(shards.length):
+            return cls(shards, most)
+        count = -(-shards.length // most)
+        # As few as that many chunks need, so that the last is nearly full.
+        return cls(shards, _aligned(-(-shards.length // count)) if count > 1 else None)
 
     def run(
-        self, step: Step, tokens: Any, b: Array | None, sums: Mapping[str, ArrayType]
-    ) -> tuple[Any, dict[str, Array]]:
-        """`step` over all the tokens. Each device keeps its own sums, so they are combined once."""
-        b = None if b is None else jnp.expand_dims(b, range(self.rank, len(self.shape)))
-        if self.count == 1:
-            return step(tokens, b, dict.fromkeys(sums))
-        if b is not None:
-            shape = *self.shape[: self.rank], *self.shards[self.rank :], b.shape[-1]
-            b = self._by_shard(jnp.broadcast_to(b, shape))
-        zeros = [jnp.zeros((*self._split_axes, *x.shape), x.dtype) for x in sums.values()]
-        start = dict(zip(sums, vary_alike(zeros, jax.tree.leaves(tokens)), strict=True))
-        chunks = jax.tree.map(self._split, tokens)
-        totals, each = lax.scan(lambda totals, chunk: step(chunk, b, totals)[::-1], start, chunks)
-        totals = {name: x.sum(range(len(self._split_axes))) for name, x in totals.items()}
-        return jax.tree.map(self._joined, each), totals
+        self,
+        step: Step,
+        labels: Array,
+        tokens: Any,
+        each: Mapping[str, ArrayType],
+        sums: Mapping[str, ArrayType],
+    ) -> Arrays:
+        """`step` over the real tokens. Each device keeps its own sums, so they are combined once.
+
+        `each` has the type of one token's results. What the padding gets for them is arbitrary.
+        """
+        if self.size is None:
+            results, totals = step(labels, tokens, {})
+            return results | totals
+        shards = self.shards
+        labels, tokens = jax.tree.map(shards.split, (labels, tokens))
+        places, count = self._real_first(labels)
+
+        def loop(state: Any, first: Array | int, trips: Array, size: int) -> Any:
+            def trip(index: Array, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+                at = lax.dynamic_slice_in_dim(places, first + index * size, size, -1)
+                own, chunk = jax.tree.map(lambda x: shards.take(x, at), (labels, tokens))
+                new, totals = step(jnp.where(at < shards.length, own, -1), chunk, state[1])
+                return {name: shards.put(x, at, new[name]) for name, x in state[0].items()}, totals
+
+            return lax.fori_loop(jnp.zeros_like(trips), trips, trip, state)
+
+        state = _zeros(labels, each, labels.shape), _zeros(labels, sums, shards.axes)
+        # What is left for the last chunk goes in thirds, if two of those hold it.
+        third = _aligned(-(-self.size // 3))
+        left_over = 2 * third * (2 * third < self.size and not current_target().is_differentiated)
+        trips = (count - left_over + self.size - 1) // self.size
+        # The names tell a reader of the compiled program how many trips there are with no padding.
+        with jax.named_scope(f"trips_{(shards.length - left_over + self.size - 1) // self.size}"):
+            state = loop(state, 0, trips, self.size)
+        if left_over:
+            done = trips * self.size
+            with jax.named_scope(f"trips_{_thirds(shards.length, self.size, third)}"):
+                state = loop(state, done, (count - done + third - 1) // third, third)
+        totals = {name: x.sum(range(len(shards.axes))) for name, x in state[1].items()}
+        return jax.tree.map(shards.joined, state[0]) | totals
+
+    def _real_first(self, labels: Array) -> tuple[Array, Array]:
+        """The places of each shard's real tokens, then places past its end. And their most."""
+        assert self.size
+        is_real, length = labels >= 0, self.shards.length
+        counts = lax.cumsum(is_real.astype(np.int32), labels.ndim - 1)
+        own, beyond = (
+            lax.broadcasted_iota(np.int32, (*self.shards.axes, size), labels.ndim - 1)
+            for size in (length, length + self.size)
+        )
+        numbers = jnp.where(is_real, counts - 1, own + length + self.size)
+        return self.shards.put(beyond + length, numbers, own), _most(counts[..., -1].max())
 
 
-def _per_shard(shape: Shape, shards: Shape) -> list[int]:
-    return [size // count for size, count in zip(shape, shards, strict=True)]
+def _thirds(tokens: int, size: int, third: int) -> int:
+    if jax.export.is_symbolic_dim(tokens) or tokens % size > 2 * third:
+        return 0
+    return -(-(tokens % size) // third)
 
 
-def _known(size: int, otherwise: int) -> int:
-    return otherwise if jax.export.is_symbolic_dim(size) else size
+def _aligned(size: int) -> int:
+    """Tensor cores take rows in eights."""
+    return size if size < 64 else -(-size // 8) * 8
 
 
-def _resized(x: Array, axis: int, size: int, fill: int) -> Array:
-    widths = [(0, size - old if each == axis else 0, 0) for each, old in enumerate(x.shape)]
-    return lax.pad(x, np.array(fill, x.dtype), widths)
+def _zeros(labels: Array, types: Mapping[str, ArrayType], leading: Shape) -> Arrays:
+    """Broadcast from the labels, which tells XLA that the `leading` axes are sharded as theirs."""
+    seed = jnp.zeros_like(labels) * labels
+    seed = seed if len(leading) == labels.ndim else seed[..., 0]
+    zeros = [
+        lax.broadcast_in_dim(seed.astype(x.dtype), leading + x.shape, range(seed.ndim))
+        for x in types.values()
+    ]
+    return dict(zip(types, vary_alike(zeros, [labels]), strict=True))
+
+
+@custom_vmap
+def _most(count: Array) -> Array:
+    """`count`, or under `vmap` the largest. A loop whose examples end apart copies its state."""
+    return count
+
+
+@_most.def_vmap
+def _most_of_all(size: int, is_batched: Any, counts: Array) -> tuple[Array, bool]:
+    return _most(counts.max(initial=0)), False

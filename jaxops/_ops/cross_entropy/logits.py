@@ -9,7 +9,9 @@ import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._core.sums import opaque_product
@@ -17,66 +19,89 @@ from jaxops._numerics.floats import gap_below
 
 
 class Summary(NamedTuple):
-    """All that the loss needs of each token's logits."""
+    """All that the loss needs of a token's logits. A *gap* is a logit less their peak."""
 
-    chosen: Array  # the label's
-    peak: Array
-    rivals: Array  # the sum of their exponentials, over that of the peak
-    mean_gap: Array  # below the peak, or zero if there is no smoothing
+    peak: Array  # before the temperature
+    gap: Array  # the label's
+    rivals: Array  # the sum of their gaps' exponentials
+    mean_gap: Array  # or zero if there is no smoothing
+    expected_gap: Array  # under the softmax, or zero if there are no statistics
 
     @property
     def own(self) -> Array:
-        """The label's exponential, over that of the peak."""
-        return jnp.exp(gap_below(self.chosen, self.peak))
+        return jnp.exp(self.gap)
 
     @property
     def total(self) -> Array:
         return self.own + self.rivals
 
     @property
-    def logsumexp(self) -> Array:
-        return self.peak + jnp.log(self.total)
-
-    @property
     def surprise(self) -> Array:
         """Minus the log of the label's probability."""
         is_likely = self.own > self.rivals
         odds = self.rivals / jnp.where(is_likely, self.own, 1)
-        unlikely = jnp.log(self.total) - gap_below(self.chosen, self.peak)
-        return jnp.where(is_likely, jnp.log1p(odds), unlikely)
+        return jnp.where(is_likely, jnp.log1p(odds), jnp.log(self.total) - self.gap)
+
+
+class Cotangents(NamedTuple):
+    """Of each token's loss and statistics. None stands for zeros."""
+
+    loss: Array
+    log_probs: Array | None = None
+    entropy: Array | None = None
+    logsumexp: Array | None = None
 
 
 class Slopes(NamedTuple):
-    """For each token, the three parts of its logits' gradient."""
+    """For each token, the parts of its logits' gradient."""
 
     at_label: Array
-    at_peak: Array  # a rival has this times its exponential, over that of the peak
+    at_peak: Array  # a rival has this times the exponential of its gap
     spread: Array  # shared evenly among the classes
+    per_gap: Array | None  # what a rival's gap adds to `at_peak`
 
 
 class Loss(NamedTuple):
     label_smoothing: float
     z_loss: float
     soft_cap: float | None
+    temperature: float
+
+    def logsumexp(self, summary: Summary) -> Array:
+        return summary.peak / self.temperature + jnp.log(summary.total)
 
     def of(self, summary: Summary) -> Array:
         # A term with no weight is left out, since it may be infinite.
         terms = [
             (1 - self.label_smoothing, summary.surprise),
             (self.label_smoothing, jnp.log(summary.total) - summary.mean_gap),
-            (self.z_loss, jnp.square(summary.logsumexp)),
+            (self.z_loss, jnp.square(self.logsumexp(summary))),
         ]
         return functools.reduce(jnp.add, (weight * term for weight, term in terms if weight))
 
-    def slopes(self, summary: Summary, scales: Array) -> Slopes:
-        """Of the losses times `scales`."""
-        at_peak, smoothing = 1 / summary.total, self.label_smoothing
-        at_label = smoothing - summary.rivals * at_peak
+    def slopes(self, summary: Summary, cotangents: Cotangents) -> Slopes:
+        """In the logits before the temperature."""
+        of_loss, of_log_probs, of_entropy, of_logsumexp = cotangents
+        of_surprise = of_loss if of_log_probs is None else of_loss - of_log_probs
+        # Each class also has this times its probability.
+        pull = jnp.zeros_like(of_loss) if of_logsumexp is None else of_logsumexp
         if self.z_loss:
-            pull = 2 * self.z_loss * summary.logsumexp
-            at_label += pull * summary.own * at_peak
-            at_peak *= 1 + pull
-        return Slopes(scales * at_label, scales * at_peak, scales * -smoothing)
+            pull += of_loss * (2 * self.z_loss * self.logsumexp(summary))
+        if of_entropy is not None:
+            pull += of_entropy * summary.expected_gap
+        inverse, spread = 1 / summary.total, of_loss * -self.label_smoothing
+        at_label = pull * (summary.own * inverse) - of_surprise * (summary.rivals * inverse) - spread
+        per_gap = None
+        if of_entropy is not None:
+            per_gap = -of_entropy * inverse
+            at_label += per_gap * summary.own * _finite(summary.gap)
+        slopes = Slopes(at_label, (of_surprise + pull) * inverse, spread, per_gap)
+        return jax.tree.map(lambda part: part / self.temperature, slopes)
+
+
+def _finite(gaps: Array) -> Array:
+    """For a product with their exponentials, where -inf would make NaN of a zero."""
+    return jnp.where(gaps == -jnp.inf, 0, gaps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,25 +137,48 @@ class Logits:
         ones = jnp.ones((1,) * self.labels.ndim + self.product.shape[-1:], self.product.dtype)
         return jnp.maximum(self._where_allowed(ones, 0).sum(-1), 1)
 
-    def _exponentials(self, peak: Array) -> Array:
-        rivals = jnp.where(self._is_label, -jnp.inf, self._values)
-        return jnp.exp(gap_below(rivals, peak[..., None]))
+    def _gaps(self, values: Array, peak: Array) -> Array:
+        gaps = gap_below(values, peak[..., None])
+        return gaps if self.loss.temperature == 1 else gaps / self.loss.temperature
 
-    def summary(self) -> Summary:
+    def _gaps_of_rivals(self, peak: Array) -> Array:
+        return self._gaps(jnp.where(self._is_label, -jnp.inf, self._values), peak)
+
+    def _gap_at(self, classes: Array, peak: Array) -> Array:
+        """NaN for a class that is too large."""
+        if not self.product.shape[-1]:
+            return jnp.full_like(peak, jnp.nan)
+        chosen = jnp.take_along_axis(self._values, classes[..., None], -1, mode="fill")
+        return self._gaps(chosen, peak)[..., 0]
+
+    def summary(self, has_stats: bool) -> Summary:
         peak = lax.stop_gradient(self._values).max(-1, initial=-jnp.inf)
-        chosen = jnp.full_like(peak, jnp.nan)  # for a label that is too large
-        if self.product.shape[-1]:
-            places = jnp.maximum(self.labels, 0)[..., None]
-            chosen = jnp.take_along_axis(self._values, places, -1, mode="fill")[..., 0]
-        rivals, mean_gap = self._exponentials(peak).sum(-1), jnp.zeros_like(chosen)
+        gap, rivals = self._gap_at(jnp.maximum(self.labels, 0), peak), self._gaps_of_rivals(peak)
+        zeros = jnp.zeros_like(peak)
+        summary = Summary(peak, gap, jnp.exp(rivals).sum(-1), zeros, zeros)
         if self.loss.label_smoothing:
-            gaps = self._where_allowed(gap_below(self._values, peak[..., None]), 0)
-            mean_gap = (gaps * (1 / self._classes)[..., None]).sum(-1)
-        return Summary(chosen, peak, rivals, mean_gap)
+            gaps = self._where_allowed(self._gaps(self._values, peak), 0)
+            summary = summary._replace(mean_gap=(gaps * (1 / self._classes)[..., None]).sum(-1))
+        if has_stats:
+            weighted = (jnp.exp(rivals) * _finite(rivals)).sum(-1) + summary.own * _finite(gap)
+            summary = summary._replace(expected_gap=weighted / summary.total)
+        return summary
+
+    def entropy_and_prediction(self, summary: Summary) -> tuple[Array, Array]:
+        if not self.product.shape[-1]:
+            return jnp.zeros_like(summary.peak), jnp.full_like(self.labels, -1)
+        top = lax.argmax(self._values, self.labels.ndim, np.int32)
+        # As with the label, the others are summed apart, so that a small entropy is not lost.
+        others = dataclasses.replace(self, labels=top)._gaps_of_rivals(summary.peak)
+        excess = jnp.exp(others).sum(-1) + jnp.expm1(self._gap_at(top, summary.peak))
+        return jnp.log1p(excess) - summary.expected_gap, top
 
     def gradient(self, peak: Array, slopes: Slopes) -> Array:
         """In `product`."""
-        of_rivals = self._exponentials(peak) * slopes.at_peak[..., None]
+        gaps, factors = self._gaps_of_rivals(peak), slopes.at_peak[..., None]
+        if slopes.per_gap is not None:
+            factors += slopes.per_gap[..., None] * _finite(gaps)
+        of_rivals = jnp.exp(gaps) * factors
         gradient = jnp.where(self._is_label, slopes.at_label[..., None], of_rivals)
         if self.loss.label_smoothing:
             gradient += (slopes.spread / self._classes)[..., None]

@@ -1,8 +1,9 @@
-"""The portable path: three matmuls for each chunk of tokens, and the sum of the tokens' losses."""
+"""The portable path: what each rule asks of a sweep, and the sum of the tokens' losses."""
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,22 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.backends import ArrayType, Gradients, Portable, Residuals, Results
+from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.forms import pick, put
+from jaxops._core.spares import with_spare
 from jaxops._core.sums import guarded_dot, guarded_sum
 from jaxops._core.target import current_target, differentiating
-from jaxops._numerics.floats import reciprocal_or_zero, scale_of
-from jaxops._ops.cross_entropy.chunks import Chunks
-from jaxops._ops.cross_entropy.contract import CrossEntropyOptions, saved_gradients
-from jaxops._ops.cross_entropy.logits import Logits, Slopes, Summary
-
-_BLOCK = 2048  # classes
+from jaxops._numerics.floats import reciprocal_or_zero
+from jaxops._ops.cross_entropy.chunks import Arrays
+from jaxops._ops.cross_entropy.contract import DIGIT, B, CrossEntropyOptions, W, saved_gradients
+from jaxops._ops.cross_entropy.logits import Cotangents, Summary
+from jaxops._ops.cross_entropy.sweep import Sweep, Tokens, as_stored, is_void
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tokens:
-    """What the reduction needs."""
-
+class _Reduction:
     options: CrossEntropyOptions
     labels: Array
     given_weights: Array | None
@@ -50,164 +49,115 @@ class _Tokens:
 
     def _losses(self, summary: Summary) -> Array:
         losses = self.options.loss.of(summary)
-        return self.real(jnp.where(_is_void(self._weights, losses), 0, losses))
+        return self.real(jnp.where(is_void(self._weights, losses), 0, losses))
 
     def result(self, summary: Summary) -> Array:
         if self.options.reduction == "none":
             return self._weights * self._losses(summary)
         return self._over_total(guarded_dot(jnp.sum, self._weights, self._losses(summary)))
 
-    def scales(self, grad: Array) -> Array:
-        """The gradient of each token's loss."""
-        return self.real(grad) * self._over_total(self._weights)
+    def output(self, results: Arrays) -> Any:
+        summary = _summary(results)
+        if not self.options.has_stats:
+            return self.result(summary)
+        stats = -summary.surprise, results["entropy"], self.options.loss.logsumexp(summary)
+        digits = jnp.divmod(jnp.where(self.labels >= 0, results["prediction"], -1), DIGIT)
+        digits = [digit.astype(self.options.dtype) for digit in digits]
+        return [self.result(summary), *map(self.real, stats), *digits]
+
+    def cotangents(self, grad: Array, *of_stats: Array | None) -> Cotangents:
+        scales = self.real(grad) * self._over_total(self._weights)
+        return Cotangents(scales, *jax.tree.map(self.real, of_stats))
 
     def weights_gradient(self, grad: Array, summary: Summary) -> Array:
         mean = self.result(summary) if self.options.reduction == "mean" else 0
         return self.real(grad * self._over_total(self._losses(summary) - self._signs * mean))
 
 
-def _is_void(weights: Array, losses: Array) -> Array:
-    """Where a weight of zero must erase a loss. A finite one stays, as that weight's gradient."""
-    return (weights == 0) & ~jnp.isfinite(losses)
+def _summary(results: Residuals) -> Summary:
+    return Summary(*(results[name] for name in Summary._fields))
 
 
-def _sweep(
-    options: CrossEntropyOptions,
-    operands: Sequence[Any],
-    scales: Array | None = None,
-    wanted: Collection[str] = (),
-    residuals: Residuals | None = None,
-) -> tuple[Summary, dict[str, Array]]:
-    """The summary, and the `wanted` gradients of the sum of the losses times `scales`."""
-    w, x, labels, b, weights = operands
-    target, saved = current_target(), None
-    is_higher_order = target.is_differentiated and not target.is_before_lowering
-    w = w.astype(options.dtype if is_higher_order else options.matmul_dtype)
-    b = None if b is None else b.astype(options.dtype)
-    if residuals and not target.is_differentiated:
-        saved = Summary(*(residuals[name] for name in Summary._fields))
-
-    def step(chunk: Any, b: Array | None, totals: dict[str, Any]) -> tuple[Any, dict[str, Array]]:
-        x, labels, scales, summary = chunk
-        x = jnp.where(labels[..., None] >= 0, x, 0).astype(w.dtype)
-        logits = Logits(options.loss, _dot(options, x, w, ([labels.ndim], [0])), b, labels)
-        summary, each, sums = summary or logits.summary(), dict[str, Array](), dict[str, Array]()
-        if not wanted:
-            return (summary, each), sums
-        slopes = options.loss.slopes(summary, scales)
-        counts = labels >= 0
-        if weights is not None:
-            counts &= ~_is_void(scales, options.loss.of(summary))
-        slopes = Slopes(*(jnp.where(counts, part, 0) for part in slopes))
-        unit = _unit(slopes, w.dtype)
-        gradient = logits.gradient(summary.peak, Slopes(*(part / unit for part in slopes)))
-        if weights is not None:
-            x, gradient = (jnp.where(counts[..., None], y, 0) for y in (x, gradient))
-        rounded = gradient.astype(w.dtype)
-        if "dx" in wanted:
-            each["dx"] = _dot(options, rounded, w, ([labels.ndim], [1])) * unit
-        if "dw" in wanted:
-            sums["dw"] = _with_products(options, totals["dw"], x, rounded, unit)
-        if "db" in wanted:
-            total = jnp.zeros(w.shape[1:], options.dtype) if totals["db"] is None else totals["db"]
-            sums["db"] = total + gradient.sum(range(total.ndim - 1, labels.ndim)) * unit
-        return (summary, each), sums
-
-    shapes = {"dw": w.shape, "db": w.shape[1:]}
-    types = {name: ArrayType(shapes[name], options.dtype) for name in shapes if name in wanted}
-    chunks = Chunks.of(labels.shape, w.shape[1], options.sharding)
-    (summary, each), sums = chunks.run(step, (x, labels, scales, saved), b, types)
-    return saved or summary, each | sums
+def _saved_summary(residuals: Residuals) -> Summary | None:
+    return None if current_target().is_differentiated else _summary(residuals)
 
 
-def _dot(options: CrossEntropyOptions, a: Array, b: Array, axes: Any, shared: Any = ()) -> Array:
-    return lax.dot_general(a, b, (axes, (shared, shared)), options.precision, options.dtype)
+def _grads(options: CrossEntropyOptions, grad: Any, batch: tuple[int, ...] = ()) -> list[Any]:
+    """That of the loss, and then those of any statistics, which may be None."""
+    of_loss, *of_stats = grad[:4] if options.has_stats else [grad]
+    of_loss = jnp.zeros(batch) if of_loss is None else of_loss
+    return [of_loss.astype(options.dtype), *of_stats]
 
 
-def _with_products(
-    options: CrossEntropyOptions, total: Array | None, x: Array, gradient: Array, unit: Array | int
-) -> Array:
-    """`total`, plus these tokens' part of the gradient of `w`."""
-    shards, classes = 0 if total is None else total.ndim - 2, gradient.shape[-1]
-    summed, target = list(range(shards, x.ndim - 1)), current_target()
-
-    def product(columns: Array) -> Array:
-        return _dot(options, x, columns, (summed, summed), list(range(shards))) * unit
-
-    def add_block(index: Array, total: Array) -> Array:
-        index = index.astype(np.int32)  # under `vmap`, JAX cannot lower an update at an int64
-        start = jnp.minimum(index * _BLOCK, classes - _BLOCK)  # so the last overlaps the one before
-        old, columns = (lax.dynamic_slice_in_dim(y, start, _BLOCK, -1) for y in (total, gradient))
-        places = start + lax.broadcasted_iota(start.dtype, columns.shape, columns.ndim - 1)
-        new = old + product(jnp.where(places >= index * _BLOCK, columns, 0))
-        return lax.dynamic_update_slice_in_dim(total, new, start, -1)
-
-    if total is None:
-        return product(gradient)
-    # On a CPU, XLA writes out the whole product before it adds it. That may outgrow the logits.
-    is_alone_on_cpu = (target.platform, target.devices, target.examples) == ("cpu", 1, 1)
-    is_known = not any(map(jax.export.is_symbolic_dim, gradient.shape))
-    if is_alone_on_cpu and is_known and classes > _BLOCK and 2 * total.size > 3 * gradient.size:
-        return lax.fori_loop(0, -(-classes // _BLOCK), add_block, total)
-    return total + product(gradient)
-
-
-def _unit(slopes: Slopes, dtype: np.dtype) -> Array | int:
-    """A power of two in which the logits' gradient fills the short range of float16."""
-    if dtype != np.float16:
-        return 1
-    sizes = jnp.abs(lax.stop_gradient(jnp.stack(slopes)))
-    largest = sizes.max(initial=2.0**-100, where=jnp.isfinite(sizes).all(0))
-    return scale_of(largest, largest.dtype) / 2**13
+def _over(rank: int, function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.reduce(lambda inner, _: jax.vmap(inner), range(rank), function)
 
 
 class PortableCrossEntropy(Portable[CrossEntropyOptions]):
+    follows_producers = True
+
     def forward(self, options: CrossEntropyOptions, *operands: Any) -> Results:
-        _, _, labels, b, weights = operands
-        tokens, wanted = (
-            _Tokens(options, labels, weights),
-            saved_gradients(options, labels.shape, b),
-        )
-        summary, gradients = _sweep(options, operands, tokens.scales(jnp.ones(())), wanted)
-        return tokens.result(summary), summary._asdict() | gradients
+        w, x, labels, b, weights = operands
+        reduction, wanted = _Reduction(options, labels, weights), saved_gradients(options, w, labels, b)
+        sweep = Sweep.of(options, weights, "summary", *wanted)
+        has_spare = "dlogits" in wanted and sweep.examples == 1 and sweep.loops(w, labels)
+        sweep = sweep.wanting(*sweep.wanted, "dw") if has_spare else sweep
+        results = sweep(w, b, labels, Tokens(x, reduction.cotangents(jnp.ones(()))))
+        if has_spare:
+            results["dlogits"] = with_spare(results["dlogits"], results["dw"])
+        return reduction.output(results), results
 
     def backward(
-        self, options: CrossEntropyOptions, grad: Array, residuals: Residuals, *operands: Any
+        self, options: CrossEntropyOptions, grad: Any, residuals: Residuals, *operands: Any
     ) -> Gradients:
-        _, _, labels, b, weights = operands
-        tokens, grad = _Tokens(options, labels, weights), grad.astype(options.dtype)
-        saved = (
-            [] if current_target().is_differentiated else saved_gradients(options, labels.shape, b)
-        )
-        wanted = {"dx", "dw", *["db"] * (b is not None)} - set(saved)
-        summary, gradients = _sweep(options, operands, tokens.scales(grad), wanted, residuals)
-        gradients |= {name: residuals[name] * grad for name in saved}
-        of_weights = None if weights is None else tokens.weights_gradient(grad, summary)
-        return gradients["dw"], gradients["dx"], None, gradients.get("db"), of_weights
+        w, x, labels, b, weights = operands
+        reduction, (grad, *of_stats) = _Reduction(options, labels, weights), _grads(options, grad)
+        tokens = Tokens(x, reduction.cotangents(grad, *of_stats), _saved_summary(residuals))
+        if not tokens.summary or jax.tree.leaves(of_stats) or options.reduction == "none":
+            sweep = Sweep.of(options, weights, "summary", "dx", "dw", *["db"] * (b is not None))
+            results = sweep(w, b, labels, tokens)
+        else:
+            results = {name: residuals[name] * grad for name in ("dx", "db") if name in residuals}
+            saved = residuals["dw" if "dw" in residuals else "dlogits"]
+            if saved.shape == w.shape:
+                results["dw"] = as_stored(as_stored(saved) * grad)
+            else:
+                sweep = Sweep.of(options, weights, "dw")
+                results |= sweep(w, b, labels, tokens._replace(dlogits=saved), grad)
+        of_weights = None
+        if weights is not None:
+            of_weights = reduction.weights_gradient(grad, tokens.summary or _summary(results))
+        return results["dw"], results["dx"], None, results.get("db"), of_weights
 
-    def shared_gradient(
-        self,
-        options: CrossEntropyOptions,
-        table: int,
-        rank: int,
-        grad: Array,
-        residuals: Residuals,
-        *operands: Any,
-    ) -> Array:
-        def scales(grad: Array, labels: Array, weights: Array | None) -> Array:
-            return _Tokens(options, labels, weights).scales(grad)
+    def shared_gradients(
+        self, options: CrossEntropyOptions, tables: Sequence[int], rank: int, *arrays: Any
+    ) -> list[Array]:
+        grad, residuals, w, x, labels, b, weights = arrays
+        batch, names = labels.shape[:rank], [{W: "dw", B: "db"}[table] for table in tables]
 
-        of_each = functools.reduce(lambda function, _: jax.vmap(function), range(rank), scales)
-        _, _, labels, _, weights = operands
-        return _sweep(options, operands, of_each(grad, labels, weights), ["dw"], residuals)[1]["dw"]
+        def cotangents(grads: list[Any], labels: Array, weights: Array | None) -> Cotangents:
+            return _Reduction(options, labels, weights).cotangents(*grads)
 
-    def tangent(
-        self, options: CrossEntropyOptions, tangents: Sequence[Any], *operands: Any
-    ) -> Array:
-        def result(*moved: Array) -> Array:
-            arrays = put(operands, moves, moved)
-            return _Tokens(options, arrays[2], arrays[4]).result(_sweep(options, arrays)[0])
+        of_each = _over(rank, cotangents)(_grads(options, grad, batch), labels, weights)
+        sweep, tokens = Sweep.of(options, weights, *names), Tokens(x, of_each, _saved_summary(residuals))
+        if W not in tables and math.prod(w.shape[:rank]) != 1:  # each example has its own
+            w, b = (jnp.broadcast_to(y, batch + y.shape[-axes:]) for y, axes in ((w, 2), (b, 1)))
+            return [_over(rank, sweep)(w, b, labels, tokens)["db"].sum(range(rank))]
+        if b is not None and math.prod(b.shape[:-1]) != 1:
+            owners = lax.iota(np.int32, math.prod(b.shape[:-1])).reshape(b.shape[:-1])
+            owners = lax.broadcast_in_dim(owners, labels.shape, range(rank))
+            b, tokens = lax.collapse(b, 0, rank), tokens._replace(row_of_b=owners)
+        elif b is not None:
+            b = b.reshape(b.shape[-1:])
+        results = sweep(w.reshape(w.shape[-2:]), b, labels, tokens)
+        return [results[name] for name in names]
+
+    def tangent(self, options: CrossEntropyOptions, tangents: Sequence[Any], *operands: Any) -> Any:
+        def output(*moved: Array) -> Any:
+            w, x, labels, b, weights = put(operands, moves, moved)
+            results = Sweep.of(options, weights, "summary")(w, b, labels, Tokens(x))
+            return _Reduction(options, labels, weights).output(results)
 
         moves = [tangent is not None for tangent in tangents]
         with differentiating():
-            return jax.jvp(result, pick(operands, moves), pick(tangents, moves))[1]
+            return jax.jvp(output, pick(operands, moves), pick(tangents, moves))[1]
