@@ -19,7 +19,7 @@ from jax.experimental.compute_on import compute_on
 import jaxops
 from benchmarks.gpu_compiler import Counts, compile_for_h100, count
 from benchmarks.measure import with_gradients
-from benchmarks.models import layers
+from benchmarks.models import layers, sequences
 from benchmarks.models.parts import Model
 from benchmarks.plain_jax import BASELINES
 from benchmarks.report import table
@@ -43,6 +43,7 @@ _LIMITS = {
     "^Three convolutions float32": (1.0, 1.0),
     "^Three convolutions bfloat16": (0.5, 1.0),
     "^Attention layer": (1.25, 1.25),
+    "^Tied output layer": (1.15, 0.2),
 }
 _FURTHER_SEGMENTS = {
     "unsorted_segment_max": [(_ROWS, _WIDTH, "bfloat16")],
@@ -114,6 +115,9 @@ def _cases() -> Iterator[Case]:
         yield from _cases_of(op)
     for model in layers.models():
         yield Case(model.name, model.sizes.split()[-1], [], {}, model)
+    for width, words in ((768, 50_304), (2048, 128_256)):
+        model = sequences.tied_output_layer(16_384, width, words, dtype="bfloat16")
+        yield Case(model.name, f"16384 x {width} x {words}", [], {}, model)
 
 
 def _bilinear(w: jax.Array, inputs: jax.Array, grad: jax.Array) -> jax.Array:
@@ -156,8 +160,8 @@ def _excesses(case: Case, ours: Counts, plain: Counts) -> list[str]:
         excesses["stacked states"] = ours.largest_array > case.arrays[0].size
     elif case.op == "clipped_grad":  # it has branches for examples in doubt
         excesses["joined pieces"] = ours.largest_array > case.arrays[-1].size
-    elif case.model:
-        excesses["a branch"] = ours.branches > 0
+    elif case.model:  # an output layer loops over its chunks
+        excesses["a branch"] = ours.branches > 2 * ("output" in case.op)
     else:
         excesses["a branch"] = ours.branches > 0
         # An H200 showed that a sort, or a sum in float64, is worth its launches.

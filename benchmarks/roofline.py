@@ -3,6 +3,7 @@
 A launch takes as long as the slowest of its bytes, its matmuls, its other arithmetic and its
 atomic additions. That sees no caches, gives all plain arithmetic one price, and takes ids to be
 even. A scatter under `jax.named_scope("redo")` is taken to drop every row, as on ordinary data.
+A loop that ends by its data takes as many trips as a scope such as `trips_8` says, or else one.
 """
 
 import math
@@ -51,7 +52,8 @@ def run_of(computation: Computation) -> Run:
     for op in computation.instructions:
         if op.opcode in ("call", "conditional", "while"):
             inner = min(map(run_of, op.calls), key=lambda run: run.seconds)
-            launches += inner.launches * int(op.find(r"known_trip_count\D+(\d+)") or 1)
+            trips = op.find(r"known_trip_count\D+(\d+)") or op.find(r'trips_(\d+)\)*/while"')
+            launches += inner.launches * int(trips or 1)
             branches += inner.branches + (op.opcode != "call")
         elif op.opcode not in _BOOKKEEPING and not op.opcode.endswith("-done"):
             moved, matmuls = _bytes(op), sum(map(_matmul_seconds, _steps(op)))

@@ -19,8 +19,7 @@ from jaxops._ops.graph.api import (
     gather_segment_reduce,
     gather_segment_reduce_bp,
 )
-from jaxops._ops.per_example.api import ClippedGrad
-from jaxops._ops.per_example.api import clipped_grad
+from jaxops._ops.per_example.api import ClippedGrad, clipped_grad
 from jaxops._ops.recurrence.api import linear_recurrence, linear_recurrence_bp
 from jaxops._ops.reduce.api import (
     reduce_logsumexp,

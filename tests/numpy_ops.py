@@ -195,11 +195,21 @@ def xw_plus_b(x, w, b, transpose_a=False, transpose_b=False):
 
 
 def linear_cross_entropy(
-    x, w, labels, b=0, weights=1, reduction="mean", label_smoothing=0, z_loss=0, soft_cap=None
+    x,
+    w,
+    labels,
+    b=0,
+    weights=1,
+    reduction="mean",
+    label_smoothing=0,
+    z_loss=0,
+    soft_cap=None,
+    temperature=1,
 ):
     is_real = labels >= 0
     z = np.where(is_real[..., None], x, 0) @ w + b
     z = z if soft_cap is None else soft_cap * np.tanh(z / soft_cap)
+    z = z / temperature
     lse, classes = np.logaddexp.reduce(z, -1, initial=-np.inf), w.shape[1]
     target = (labels[..., None] == np.arange(classes)) * (1 - label_smoothing)
     with np.errstate(invalid="ignore"):  # with no classes

@@ -166,10 +166,20 @@ def xw_plus_b(x, w, b):
 
 
 def linear_cross_entropy(
-    x, w, labels, b=None, weights=1, reduction="mean", label_smoothing=0, z_loss=0, soft_cap=None
+    x,
+    w,
+    labels,
+    b=None,
+    weights=1,
+    reduction="mean",
+    label_smoothing=0,
+    z_loss=0,
+    soft_cap=None,
+    temperature=1,
 ):
     z = x @ w if b is None else x @ w + b
     z = z if soft_cap is None else soft_cap * jnp.tanh(z / soft_cap)
+    z /= temperature
     lse, chosen = (
         jax.nn.logsumexp(z, -1),
         (jax.nn.one_hot(labels, w.shape[1], dtype=z.dtype) * z).sum(-1),

@@ -26,11 +26,11 @@ slow, medium, full = pytest.mark.slow, pytest.mark.medium, pytest.mark.full
 each_reduction = pytest.mark.parametrize(
     "reduction", ["mean", "none", pytest.param("sum", marks=full)]
 )
-OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 3.0}
+OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 3.0, "temperature": 0.7}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _chunks_of_four_tokens():
+def chunks_of_four_tokens():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("_TOKENS", "_TOKENS_ON_ACCELERATOR", "_LOGITS", "_LOGITS_ON_ACCELERATOR"):
             patch.setattr(chunks, name, 4)
@@ -308,6 +308,9 @@ def test_weights_may_be_a_mask_and_the_types_may_differ():
         ({"label_smoothing": 1.5}, "label_smoothing must be from 0 to 1, got 1.5"),
         ({"z_loss": np.nan}, "z_loss must be finite and 0 or more, got nan"),
         ({"soft_cap": 0}, "soft_cap must be finite and above 0, or None, got 0"),
+        ({"temperature": 0}, "temperature must be positive.*got 0"),
+        ({"temperature": np.inf}, "temperature must be positive.*got inf"),
+        ({"return_stats": "yes"}, "return_stats must be True or False"),
         ({"soft_cap": "30"}, "soft_cap must hold"),
     ],
 )

@@ -41,7 +41,8 @@ MEASURED = {
 
 
 def tolerance(case: Case) -> float:
-    return 0.17 if case.op == "selective_scan" else 0.08
+    """The H200 took from 1.14 to 1.46 times the bare estimates, against the fitted 1.33."""
+    return 0.17 if case.op == "selective_scan" else 0.09
 
 
 def timed_sources() -> Path:

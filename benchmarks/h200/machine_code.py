@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 PARAMETERS_AT = 0x210  # in the bank of constants
 
-_LINE = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@(\S+) )?(\S+) ?(.*?) ?;.*\n\s+/\* (0x\w+) \*/")
+_LINE = re.compile(
+    r"/\*[0-9a-f]{4,}\*/\s+(?:@(\S+) )?(\S+) ?(.*?) ?;\s+/\* (0x\w+) \*/\s+/\* (0x\w+) \*/"
+)
 _USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) .*SHARED:(\d+) .*CONSTANT\[0\]:(\d+)")
 
 
@@ -28,13 +30,15 @@ class Function(NamedTuple):
     parameter_bytes: int
 
 
-def _instruction(guard: str, name: str, operands: str, word: str) -> Instruction:
+def _instruction(guard: str, name: str, operands: str, low: str, high: str) -> Instruction:
     opcode, *modifiers = name.split(".")
+    if opcode == "FSEL":  # it may move half of a float64, whose bits the listing shows as NaN
+        operands = re.sub(r"[-+][QS]NAN", low[:10], operands)
     texts = filter(None, map(str.strip, operands.replace(".reuse", "").split(",")))
     is_uniform = opcode[0] == "U" or "2UR" in opcode
     plain = opcode.removeprefix("U")
     return Instruction(
-        guard, plain, tuple(modifiers), tuple(texts), is_uniform, int(word, 16) >> 41
+        guard, plain, tuple(modifiers), tuple(texts), is_uniform, int(high, 16) >> 41
     )
 
 

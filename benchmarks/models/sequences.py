@@ -100,19 +100,52 @@ def _transformer() -> Model:
     return Model("Transformer", sizes, make, ours, [plain])
 
 
-def _output_layer(name: str, tokens: int, width: int, words: int, has_bias: bool) -> Model:
+def _narrow_output_layer(tokens: int, width: int, words: int) -> Model:
     def make(rng: np.random.Generator) -> list[Any]:
         (w, b), x = dense_layers(rng, width, words)[0], rng.standard_normal((tokens, width))
-        return [(x, w, b if has_bias else None), rng.zipf(1.2, tokens) % words]
+        return [(x, w, b), rng.zipf(1.2, tokens) % words]
 
-    def by_log_softmax(x: Array, w: Array, labels: Array, b: Array | None) -> Array:
-        return jax.vmap(cross_entropy)(x @ w if b is None else x @ w + b, labels).mean()
+    def by_log_softmax(x: Array, w: Array, labels: Array, b: Array) -> Array:
+        return jax.vmap(cross_entropy)(x @ w + b, labels).mean()
 
     def step(loss: Step) -> Step:
         return jax.value_and_grad(lambda xs, labels: loss(xs[0], xs[1], labels, b=xs[2]))
 
     sizes = f"{tokens} tokens of width {width}, {words:,} words"
     plain = [step(_dense_loss), step(by_log_softmax)]
+    return Model("Narrow output layer", sizes, make, step(jaxops.linear_cross_entropy), plain)
+
+
+def tied_output_layer(
+    tokens: int, width: int, words: int, padding: float = 0, dtype: str = "float32"
+) -> Model:
+    def make(rng: np.random.Generator) -> list[Any]:
+        table = rng.standard_normal((words, width), np.float32) / np.float32(np.sqrt(width))
+        x = rng.standard_normal((tokens, width), np.float32)
+        labels = np.where(rng.random(tokens) < padding, -100, rng.zipf(1.2, tokens) % words)
+        return [
+            (x.astype(jnp.dtype(dtype)), table.astype(jnp.dtype(dtype))),
+            labels.astype(np.int32),
+        ]
+
+    def dense(x: Array, w: Array, labels: Array) -> Array:
+        logits = jnp.matmul(x, w, preferred_element_type=np.float32)
+        losses = (
+            jax.nn.logsumexp(logits, 1)
+            - jnp.take_along_axis(logits, labels[:, None], 1, mode="clip")[:, 0]
+        )
+        return losses.mean(where=labels >= 0)
+
+    def by_log_softmax(x: Array, w: Array, labels: Array) -> Array:
+        logits = jnp.matmul(x, w, preferred_element_type=np.float32)
+        return jax.vmap(cross_entropy)(logits, jnp.maximum(labels, 0)).mean(where=labels >= 0)
+
+    def step(loss: Step) -> Step:
+        return jax.value_and_grad(lambda xs, labels: loss(xs[0], xs[1].T, labels))
+
+    sizes = f"{tokens} tokens of width {width}, {words:,} words, {dtype}"
+    name = "Tied output layer" + f", {padding:.0%} padding" * bool(padding)
+    plain = [step(by_log_softmax), step(dense)]
     return Model(name, sizes, make, step(jaxops.linear_cross_entropy), plain)
 
 
@@ -121,8 +154,8 @@ def models() -> list[Model]:
         _mamba_model(4, 512, 128),
         _gated_rnn(16, 1024, 128),
         _transformer(),
-        _output_layer("Output layer", 2048, 768, 50_257, has_bias=False),
-        _output_layer("Narrow output layer", 1024, 64, 16_384, has_bias=True),
+        *(tied_output_layer(2048, 768, 50_257, padding) for padding in (0, 0.5, 0.8)),
+        _narrow_output_layer(1024, 64, 16_384),
     ]
 
 
@@ -130,5 +163,5 @@ def large_models() -> list[Model]:
     return [
         _mamba_model(8, 2048, 768),
         _gated_rnn(16, 2048, 1024),
-        _output_layer("Output layer", 16_384, 768, 50_304, has_bias=False),
+        tied_output_layer(16_384, 768, 50_304, dtype="bfloat16"),
     ]

@@ -62,7 +62,8 @@ def lower_paths(ctx: mlir.LoweringRuleContext, *args: Any, paths: Paths, **_: An
     if paths.follows_producers:
         ctx, args = with_spares_taken(ctx, args)
     known = {
-        "is_transposed": paths.follows_producers and is_transposed_matrix(args[0]),
+        "is_transposed": paths.follows_producers
+        and is_transposed_matrix(args[0], ctx.module_context),
         "types": tuple(ctx.avals_out),
         "is_fused": is_better_fused(paths, ctx, args),
         "unsteady": tuple(may_round_anew(x, ctx.module_context) for x in args[: paths.n_reread]),

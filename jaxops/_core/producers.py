@@ -52,10 +52,18 @@ def callee_of(call: Any, module: Any) -> Any:
     return module.symbol_table[call.attributes["callee"].value]
 
 
-def is_transposed_matrix(value: Any) -> bool:
+def is_transposed_matrix(value: Any, module: Any) -> bool:
+    """An inner `jit` hides what made its arguments, so any transpose of that type then counts."""
     while name_of(value.owner) in ("convert", "sharding_constraint"):
         value = value.owner.operands[0]
-    return name_of(value.owner) == "transpose" and len(value.type.shape) == 2
+    if len(value.type.shape) != 2 or not isinstance(value.owner, ir.Block):
+        return name_of(value.owner) == "transpose" and len(value.type.shape) == 2
+    function: Any = value.owner.owner
+    if name_of(function) != "func" or function.attributes["sym_name"].value == "main":
+        return False
+    functions = (each for each in module.module.body.operations if name_of(each) == "func")
+    ops = (op for each in functions for block in each.regions[0].blocks for op in block.operations)
+    return any(name_of(op) == "transpose" and op.results[0].type == value.type for op in ops)
 
 
 def _is_computed(value: Any, module: Any) -> bool:

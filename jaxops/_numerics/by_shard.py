@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -15,7 +16,7 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True)
 class ByShard:
-    """Views arrays that start with `shape` as `(*axes, length, ...)`, a list of rows on each device.
+    """Views arrays that start with `shape` as `(*axes, length, ...)`: the rows of each device.
 
     With `shape=(8, 6)` and `shards=(2, 1)`, `axes` is `(2,)` and `length` is 24.
     """
@@ -59,15 +60,12 @@ class ByShard:
 
     def take(self, x: Array, places: Array) -> Array:
         """Some rows of each shard. A place past the end repeats the last row."""
-        return self.on_each(lambda x, at: x.at[at].get(**_UNWRAPPED, mode="clip"))(x, places)
+        return self.on_each(functools.partial(jnp.take, axis=0, mode="clip"))(x, places)
 
     def put(self, x: Array, places: Array, rows: Array) -> Array:
         """The places of a shard must differ. One past the end is dropped."""
 
         def put(x: Array, at: Array, rows: Array) -> Array:
-            return x.at[at].set(rows, **_UNWRAPPED, mode="drop", unique_indices=True)
+            return x.at[at].set(rows, mode="drop", unique_indices=True)
 
         return self.on_each(put)(x, places, lax.convert_element_type(rows, x.dtype))
-
-
-_UNWRAPPED = {"wrap_negative_indices": False}

@@ -122,7 +122,9 @@ class LinearCrossEntropy(Op[CrossEntropyOptions]):
         return request.options.dtypes.of_gradients([dx, dw, *others])
 
 
-def _checked_loss(check: Arguments, label_smoothing: Any, z_loss: Any, soft_cap: Any, temperature: Any) -> Loss:
+def _checked_loss(
+    check: Arguments, label_smoothing: Any, z_loss: Any, soft_cap: Any, temperature: Any
+) -> Loss:
     loss = Loss(
         check.real("label_smoothing", label_smoothing),
         check.real("z_loss", z_loss),
@@ -205,7 +207,7 @@ def _request(
     # Captured now: the precision context may have ended by the backward pass.
     precision = jax.default_matmul_precision.value or lax.Precision.DEFAULT
     options = CrossEntropyOptions(
-        reduction, loss, Sharding.of(x), promoted_dtype(x, w), precision, dtypes
+        reduction, loss, Sharding.of(x, w), promoted_dtype(x, w), precision, dtypes
     )
     return Request(options, (w, x, labels, b, weights))
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxops._core.backends import ArrayType
-from jaxops._core.sharding import vary_alike
+from jaxops._core.sharding import lacking_axes, vary_alike
 from jaxops._core.target import current_target
 from jaxops._numerics.by_shard import ByShard, Shape
 
@@ -32,15 +32,18 @@ class Sharding(NamedTuple):
 
     shards: Shape  # of each axis of the tokens
     devices: int
+    splits_features: bool  # of `w`, over devices that have the same tokens
 
     @classmethod
-    def of(cls, x: Any) -> Self:
+    def of(cls, x: Any, w: Any) -> Self:
         mesh, spec = jax.typeof(x).sharding.mesh, jax.typeof(x).sharding.spec
 
         def count(names: Any) -> int:
             return math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
 
-        return cls(tuple(map(count, spec.partitions[:-1])), count(mesh.explicit_axes))
+        tokens, features = spec.partitions[:-1], jax.typeof(w).sharding.spec.partitions[:1]
+        is_split = bool(lacking_axes(tokens, [features]))
+        return cls(tuple(map(count, tokens)), count(mesh.explicit_axes), is_split)
 
     def guess(self, shape: Shape) -> Shape:
         """The shards along each axis. The other devices are taken to split the first that they can.
@@ -60,7 +63,9 @@ class Sharding(NamedTuple):
 def most_tokens(classes: int) -> int:
     """In a chunk."""
     is_cpu = current_target().platform == "cpu"
-    tokens, logits = (_TOKENS, _LOGITS) if is_cpu else (_TOKENS_ON_ACCELERATOR, _LOGITS_ON_ACCELERATOR)
+    tokens, logits = (
+        (_TOKENS, _LOGITS) if is_cpu else (_TOKENS_ON_ACCELERATOR, _LOGITS_ON_ACCELERATOR)
+    )
     return tokens if jax.export.is_symbolic_dim(classes) else max(tokens, logits // max(classes, 1))
 
 
@@ -151,13 +156,7 @@ def _aligned(size: int) -> int:
 
 
 def _zeros(labels: Array, types: Mapping[str, ArrayType], leading: Shape) -> Arrays:
-    """Broadcast from the labels, which tells XLA that the `leading` axes are sharded as theirs."""
-    seed = jnp.zeros_like(labels) * labels
-    seed = seed if len(leading) == labels.ndim else seed[..., 0]
-    zeros = [
-        lax.broadcast_in_dim(seed.astype(x.dtype), leading + x.shape, range(seed.ndim))
-        for x in types.values()
-    ]
+    zeros = [jnp.zeros(leading + x.shape, x.dtype) for x in types.values()]
     return dict(zip(types, vary_alike(zeros, [labels]), strict=True))
 
 

@@ -90,7 +90,9 @@ class Loss(NamedTuple):
         if of_entropy is not None:
             pull += of_entropy * summary.expected_gap
         inverse, spread = 1 / summary.total, of_loss * -self.label_smoothing
-        at_label = pull * (summary.own * inverse) - of_surprise * (summary.rivals * inverse) - spread
+        at_label = (
+            pull * (summary.own * inverse) - of_surprise * (summary.rivals * inverse) - spread
+        )
         per_gap = None
         if of_entropy is not None:
             per_gap = -of_entropy * inverse
@@ -151,7 +153,7 @@ class Logits:
         chosen = jnp.take_along_axis(self._values, classes[..., None], -1, mode="fill")
         return self._gaps(chosen, peak)[..., 0]
 
-    def summary(self, has_stats: bool) -> Summary:
+    def summary(self) -> Summary:
         peak = lax.stop_gradient(self._values).max(-1, initial=-jnp.inf)
         gap, rivals = self._gap_at(jnp.maximum(self.labels, 0), peak), self._gaps_of_rivals(peak)
         zeros = jnp.zeros_like(peak)
@@ -159,19 +161,27 @@ class Logits:
         if self.loss.label_smoothing:
             gaps = self._where_allowed(self._gaps(self._values, peak), 0)
             summary = summary._replace(mean_gap=(gaps * (1 / self._classes)[..., None]).sum(-1))
-        if has_stats:
-            weighted = (jnp.exp(rivals) * _finite(rivals)).sum(-1) + summary.own * _finite(gap)
-            summary = summary._replace(expected_gap=weighted / summary.total)
         return summary
 
-    def entropy_and_prediction(self, summary: Summary) -> tuple[Array, Array]:
+    def statistics(self, peak: Array) -> dict[str, Array]:
+        """The entropy, the prediction and the expected gap."""
         if not self.product.shape[-1]:
-            return jnp.zeros_like(summary.peak), jnp.full_like(self.labels, -1)
+            zeros = dict.fromkeys(["entropy", "expected_gap"], jnp.zeros_like(peak))
+            return zeros | {"prediction": jnp.full_like(self.labels, -1)}
         top = lax.argmax(self._values, self.labels.ndim, np.int32)
         # As with the label, the others are summed apart, so that a small entropy is not lost.
-        others = dataclasses.replace(self, labels=top)._gaps_of_rivals(summary.peak)
-        excess = jnp.exp(others).sum(-1) + jnp.expm1(self._gap_at(top, summary.peak))
-        return jnp.log1p(excess) - summary.expected_gap, top
+        own, others = (
+            self._gap_at(top, peak),
+            dataclasses.replace(self, labels=top)._gaps_of_rivals(peak),
+        )
+        excess = jnp.exp(others).sum(-1) + jnp.expm1(own)
+        weighted = (jnp.exp(others) * _finite(others)).sum(-1) + jnp.exp(own) * _finite(own)
+        expected = weighted / (1 + excess)
+        return {
+            "entropy": jnp.log1p(excess) - expected,
+            "prediction": top,
+            "expected_gap": expected,
+        }
 
     def gradient(self, peak: Array, slopes: Slopes) -> Array:
         """In `product`."""

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxops._core.backends import ArrayType
-from jaxops._core.steering import overlapping_block
+from jaxops._core.steering import overlapping_block, unsharded_along
 from jaxops._core.target import current_target, tracing_for
 from jaxops._numerics.floats import scale_of
 from jaxops._ops.cross_entropy.chunks import Arrays, Chunks, most_tokens
@@ -72,7 +72,7 @@ class Sweep:
                 results = self._batched(size, is_batched, *arrays)
             return results, dict.fromkeys(results, True)
 
-        run = custom_vmap(lambda *arrays: self._run(*arrays, None))
+        run = custom_vmap(lambda w, b, labels, tokens: self._run(w, b, labels, tokens, None))
         run.def_vmap(batched)
         return run(w, b, labels, tokens)
 
@@ -93,7 +93,7 @@ class Sweep:
 
     def _chunks(self, w: Array, labels: Array) -> Chunks:
         most = most_tokens(w.shape[1])
-        # Beside a gradient of `w` for each example, the logits of as many tokens as features are small.
+        # The logits of as many tokens as features are no larger than an example's gradient of `w`.
         is_small = "dw" in self.wanted and not jax.export.is_symbolic_dim(w.shape[0])
         most = max(most // self.examples, min(most, w.shape[0]) if is_small else 1, 1)
         return Chunks.of(labels.shape, most, self.options.sharding)
@@ -104,6 +104,9 @@ class Sweep:
         options, target, chunks = self.options, current_target(), self._chunks(w, labels)
         is_higher_order = target.is_differentiated and not target.is_before_lowering
         table = as_stored(w).astype(options.dtype if is_higher_order else options.matmul_dtype)
+        layer = _Layer(options, table, target.is_transposed)
+        if chunks.size is not None:
+            layer = layer._replace(table=layer.with_whole_features(table))
         b = None if b is None else b.astype(options.dtype)
         each = {
             "dx": ArrayType(w.shape[:1], options.dtype),
@@ -112,11 +115,13 @@ class Sweep:
         each = {name: each[name] for name in each if name in self.wanted}
         if "summary" in self.wanted:
             each |= dict.fromkeys(Summary._fields, ArrayType((), options.dtype))
-            if options.has_stats:
+            if options.has_stats and not tokens.summary:
                 each |= {"entropy": each["peak"], "prediction": ArrayType((), np.int32)}
         shapes = {"dw": table.shape, "db": w.shape[1:]}
-        sums = {k: ArrayType(shape, options.dtype) for k, shape in shapes.items() if k in self.wanted}
-        step = functools.partial(self._step, _Layer(options, table, target.is_transposed), b, grad)
+        sums = {
+            k: ArrayType(shape, options.dtype) for k, shape in shapes.items() if k in self.wanted
+        }
+        step = functools.partial(self._step, layer, b, grad)
         results = chunks.run(step, labels, tokens, each, sums)
         results = {name: results[name] for name in (*each, *sums)}
         return results | ({"dw": as_stored(results["dw"])} if "dw" in results else {})
@@ -136,10 +141,11 @@ class Sweep:
             is_shared = tokens.row_of_b is None
             b = jnp.expand_dims(b, range(labels.ndim)) if is_shared else b[tokens.row_of_b]
         logits = Logits(options.loss, layer.logits(x), b, labels)
-        summary = tokens.summary or logits.summary(options.has_stats)
+        summary = tokens.summary or logits.summary()
         each, sums = summary._asdict(), dict[str, Array]()
-        if options.has_stats:
-            each["entropy"], each["prediction"] = logits.entropy_and_prediction(summary)
+        if options.has_stats and not tokens.summary:
+            each |= _statistics(logits, summary.peak)
+            summary = summary._replace(expected_gap=each["expected_gap"])
         if self.wanted == {"summary"}:
             return each, sums
         assert tokens.cotangents
@@ -162,6 +168,7 @@ class Sweep:
             each["dx"] = layer.input_gradient(rounded) * unit
         if "dw" in self.wanted:
             sums["dw"] = layer.with_products(totals.get("dw"), x, rounded, unit)
+            sums["dw"] = layer.with_whole_features(sums["dw"]) if totals else sums["dw"]
         if "db" in self.wanted:
             total = totals.get("db", jnp.zeros(gradient.shape[-1:], options.dtype))
             sums["db"] = total + gradient.sum(range(total.ndim - 1, labels.ndim)) * unit
@@ -178,6 +185,11 @@ class _Layer(NamedTuple):
     def _dot(self, a: Array, b: Array, axes: Any, shared: Any = ()) -> Array:
         numbers = axes, (shared, shared)
         return lax.dot_general(a, b, numbers, self.options.precision, self.options.dtype)
+
+    def with_whole_features(self, x: Array) -> Array:
+        """Gathers a sharded table once, where XLA would gather each chunk's gradient of logits."""
+        axis = -1 if self.is_transposed else -2
+        return x if self.options.sharding.splits_features else unsharded_along(x, axis)
 
     def logits(self, x: Array) -> Array:
         return self._dot(x, self.table, ([x.ndim - 1], [int(self.is_transposed)]))
@@ -204,12 +216,37 @@ class _Layer(NamedTuple):
         if total is None:
             return product(gradient)
         # On a CPU, XLA writes out the whole product before it adds it. That may outgrow the logits.
-        target = current_target()
-        is_alone_on_cpu = (target.platform, target.devices, target.examples) == ("cpu", 1, 1)
-        is_known = not any(map(jax.export.is_symbolic_dim, gradient.shape))
-        if is_alone_on_cpu and is_known and classes > _BLOCK and 2 * total.size > 3 * gradient.size:
+        if (
+            _is_wide_on_one_cpu(gradient)
+            and current_target().examples == 1
+            and 2 * total.size > 3 * gradient.size
+        ):
             return lax.fori_loop(0, -(-classes // _BLOCK), add_block, total)
         return total + product(gradient)
+
+
+def _is_wide_on_one_cpu(logits: Array) -> bool:
+    target = current_target()
+    is_known = not any(map(jax.export.is_symbolic_dim, logits.shape))
+    return (
+        (target.platform, target.devices) == ("cpu", 1) and is_known and logits.shape[-1] > _BLOCK
+    )
+
+
+def _statistics(logits: Logits, peak: Array) -> Arrays:
+    """On a CPU, XLA writes out the terms of each sum. One token's at a time stay in the cache."""
+    if not _is_wide_on_one_cpu(logits.product) or (
+        logits.b is not None and logits.b.size > logits.product.shape[-1]
+    ):
+        return logits.statistics(peak)
+
+    def of_token(arrays: tuple[Array, Array, Array]) -> Arrays:
+        b = None if logits.b is None else logits.b.ravel()
+        return Logits(logits.loss, arrays[0], b, arrays[1]).statistics(arrays[2])
+
+    rows = logits.product.reshape(peak.size, logits.product.shape[-1])
+    results = lax.map(of_token, (rows, logits.labels.ravel(), peak.ravel()))
+    return {name: x.reshape(peak.shape) for name, x in results.items()}
 
 
 def _unit(slopes: Slopes, dtype: np.dtype) -> Array | int:

@@ -61,8 +61,8 @@ class _Reduction:
         if not self.options.has_stats:
             return self.result(summary)
         stats = -summary.surprise, results["entropy"], self.options.loss.logsumexp(summary)
-        digits = jnp.divmod(jnp.where(self.labels >= 0, results["prediction"], -1), DIGIT)
-        digits = [digit.astype(self.options.dtype) for digit in digits]
+        high, low = jnp.divmod(jnp.where(self.labels >= 0, results["prediction"], -1), DIGIT)
+        digits = [digit.astype(self.options.dtype) for digit in (high, low)]
         return [self.result(summary), *map(self.real, stats), *digits]
 
     def cotangents(self, grad: Array, *of_stats: Array | None) -> Cotangents:
@@ -98,7 +98,10 @@ class PortableCrossEntropy(Portable[CrossEntropyOptions]):
 
     def forward(self, options: CrossEntropyOptions, *operands: Any) -> Results:
         w, x, labels, b, weights = operands
-        reduction, wanted = _Reduction(options, labels, weights), saved_gradients(options, w, labels, b)
+        reduction, wanted = (
+            _Reduction(options, labels, weights),
+            saved_gradients(options, w, labels, b),
+        )
         sweep = Sweep.of(options, weights, "summary", *wanted)
         has_spare = "dlogits" in wanted and sweep.examples == 1 and sweep.loops(w, labels)
         sweep = sweep.wanting(*sweep.wanted, "dw") if has_spare else sweep
@@ -139,7 +142,10 @@ class PortableCrossEntropy(Portable[CrossEntropyOptions]):
             return _Reduction(options, labels, weights).cotangents(*grads)
 
         of_each = _over(rank, cotangents)(_grads(options, grad, batch), labels, weights)
-        sweep, tokens = Sweep.of(options, weights, *names), Tokens(x, of_each, _saved_summary(residuals))
+        sweep, tokens = (
+            Sweep.of(options, weights, *names),
+            Tokens(x, of_each, _saved_summary(residuals)),
+        )
         if W not in tables and math.prod(w.shape[:rank]) != 1:  # each example has its own
             w, b = (jnp.broadcast_to(y, batch + y.shape[-axes:]) for y, axes in ((w, 2), (b, 1)))
             return [_over(rank, sweep)(w, b, labels, tokens)["db"].sum(range(rank))]
