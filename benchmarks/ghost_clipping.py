@@ -4,6 +4,7 @@ It refuses tied weights, and has ghost clipping only for layers that are modules
 """
 
 import itertools
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.models.gpt2 import HEAD_WIDTH
+from benchmarks.models.gpt2 import HEAD_WIDTH, with_adapters
 
 warnings.filterwarnings("ignore", "Full backward hook is firing")  # as Opacus means it to
 
@@ -35,7 +36,9 @@ class _Twin(nn.Module):
 
     def gradients(self) -> list[Any]:
         """In the order and the layout of the JAX parameters."""
-        pairs = ((layer, x.grad) for layer in self.layers for x in layer.parameters())
+        pairs = (
+            (layer, x.grad) for layer in self.layers for x in layer.parameters() if x.requires_grad
+        )
         return [x.t() if isinstance(layer, nn.Linear) else x for layer, x in pairs]
 
     def _mlp(self, layers: Any, x: Tensor, labels: Tensor) -> Tensor:
@@ -53,11 +56,17 @@ class _Twin(nn.Module):
         rewards = outputs.unflatten(1, (2, -1)).mean(2).sum(-1)
         return -functional.logsigmoid(rewards[:, 0] - rewards[:, 1])
 
+    def _lora(self, params: Any, tokens: Tensor) -> Tensor:
+        return self._gpt2(with_adapters(params[1], params[0]), tokens)
+
     def _gpt2(self, params: Any, tokens: Tensor) -> Tensor:
         places = torch.arange(tokens.shape[1] - 1).repeat(len(tokens), 1)
         x = params["words"](tokens[:, :-1].contiguous()) + params["places"](places)
         for block in params["blocks"]:
-            heads = block["qkv"](block["norm_1"](x)).unflatten(2, (3, -1, HEAD_WIDTH))
+            hidden = block["norm_1"](x)
+            qkv = block["qkv"](hidden)
+            qkv = qkv + block["lora_b"](block["lora_a"](hidden)) if "lora_a" in block else qkv
+            heads = qkv.unflatten(2, (3, -1, HEAD_WIDTH))
             query, key, value = heads.permute(2, 0, 3, 1, 4)
             attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
             x = x + block["out"](attended.transpose(1, 2).flatten(2))
@@ -76,7 +85,7 @@ def _module(path: Any, node: Any) -> nn.Module:
     module: nn.Module
     if weight.ndim == 1:
         module = nn.LayerNorm(len(weight))
-    elif bias or "head" in jax.tree_util.keystr(path):
+    elif bias or re.search("head|lora", jax.tree_util.keystr(path)):
         module, weight = nn.Linear(*weight.shape, bias=bool(bias)), weight.t().contiguous()
     else:
         module = nn.Embedding(*weight.shape)
@@ -97,7 +106,11 @@ def _perceptron(layers: Any, x: Tensor, activation: Callable[[Tensor], Tensor]) 
 
 def clipped_sum(name: str, bound: float, params: Any, *batch: Any) -> Callable[[], list[Any]]:
     """The two backward passes of Opacus' own training step, without its noise or its update."""
+    if name == "lora":
+        params, batch = [params, batch[0]], batch[1:]
     twin = _Twin(name, jax.tree.map(np.array, params))
+    for frozen in jax.tree.leaves(twin.tree[0][1]) if name == "lora" else ():
+        frozen.requires_grad_(False)
     model = GradSampleModuleFastGradientClipping(twin, loss_reduction="sum", max_grad_norm=bound)
     tensors = [
         torch.from_numpy(np.array(x, np.int64 if x.dtype.kind == "i" else None)) for x in batch

@@ -13,14 +13,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.compute_on import compute_on
 
 import jaxops
+from benchmarks import private
 from benchmarks.gpu_compiler import Counts, compile_for_h100, count
-from benchmarks.measure import with_gradients
+from benchmarks.measure import OURS, with_gradients
 from benchmarks.models import layers, sequences
+from benchmarks.models.gpt2 import GPT2
 from benchmarks.models.parts import Model
+from benchmarks.models.private import language_model
 from benchmarks.plain_jax import BASELINES
 from benchmarks.report import table
 
@@ -44,6 +48,7 @@ _LIMITS = {
     "^Three convolutions bfloat16": (0.5, 1.0),
     "^Attention layer": (1.25, 1.25),
     "^Tied output layer": (1.15, 0.2),
+    "^Private GPT-2": (1.3, 1.25),
 }
 _FURTHER_SEGMENTS = {
     "unsorted_segment_max": [(_ROWS, _WIDTH, "bfloat16")],
@@ -118,6 +123,25 @@ def _cases() -> Iterator[Case]:
     for width, words in ((768, 50_304), (2048, 128_256)):
         model = sequences.tied_output_layer(16_384, width, words, dtype="bfloat16")
         yield Case(model.name, f"16384 x {width} x {words}", [], {}, model)
+    for is_lora in (True, False):
+        model = _private_step(is_lora)
+        yield Case(model.name, model.sizes, [], {}, model)
+
+
+def _private_step(is_lora: bool) -> Model:
+    """Beside an ordinary gradient, in bfloat16."""
+    model = language_model(
+        GPT2("scan", has_checkpoints=True, layers=12, words=50_304), 48, 640, is_lora
+    )
+    steps = dict(private.steps_for(model))
+
+    def make(rng: np.random.Generator) -> list[Any]:
+        *weights, ids = model.make(rng)
+        return [*jax.tree.map(lambda x: x.astype(jnp.bfloat16), weights), ids.astype(np.int32)]
+
+    return Model(
+        "Private GPT-2", model.title.partition(",")[0], make, steps[OURS], [steps[private.ORDINARY]]
+    )
 
 
 def _bilinear(w: jax.Array, inputs: jax.Array, grad: jax.Array) -> jax.Array:
@@ -160,8 +184,8 @@ def _excesses(case: Case, ours: Counts, plain: Counts) -> list[str]:
         excesses["stacked states"] = ours.largest_array > case.arrays[0].size
     elif case.op == "clipped_grad":  # it has branches for examples in doubt
         excesses["joined pieces"] = ours.largest_array > case.arrays[-1].size
-    elif case.model:  # an output layer loops over its chunks
-        excesses["a branch"] = ours.branches > 2 * ("output" in case.op)
+    elif case.model:
+        excesses["a branch"] = ours.branches > 0 and not re.search("output|Private", case.op)
     else:
         excesses["a branch"] = ours.branches > 0
         # An H200 showed that a sort, or a sum in float64, is worth its launches.

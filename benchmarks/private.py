@@ -21,11 +21,12 @@ ORDINARY, JAX_PRIVACY, OPACUS = "ordinary", "jax_privacy", "Opacus"
 _BOUND = 1.0
 
 
-def steps_for(loss: Step) -> list[tuple[str, Step]]:
+def steps_for(model: PrivateModel) -> list[tuple[str, Step]]:
     """Of a contender's spellings, the faster counts. Microbatches speed jax_privacy up on a CPU."""
+    loss = model.loss
 
     def each(function: Step, params: Any, *batch: Array) -> Any:
-        return jax.vmap(partial(function, params))(*batch)
+        return jax.vmap(partial(function, params), model.in_axes(*batch))(*batch)
 
     def by_vmap(scaled_sum: Step, params: Any, *batch: Array) -> Any:
         grads = each(jax.grad(loss), params, *batch)
@@ -37,15 +38,21 @@ def steps_for(loss: Step) -> list[tuple[str, Step]]:
         return (jnp.expand_dims(scales, range(1, grads.ndim)) * grads).sum(0)
 
     def by_jax_privacy(size: int, params: Any, *batch: Array) -> Any:
-        options = {"batch_argnums": tuple(range(1, 1 + len(batch))), "keep_batch_dim": False}
+        mapped = tuple(range(1 + model.has_frozen_weights, 1 + len(batch)))
+        options = {"batch_argnums": mapped, "keep_batch_dim": False}
         clipped_grad = importlib.import_module("jax_privacy").clipped_grad
         return clipped_grad(loss, l2_clip_norm=_BOUND, microbatch_size=size, **options)(
             params, *batch
         )
 
+    def ours(params: Any, *batch: Array) -> Any:
+        return jaxops.clipped_grad(loss, _BOUND, in_axes=model.in_axes(*batch))(
+            params, *batch
+        ).grads
+
     sizes = (1, 4) if importlib.util.find_spec("jax_privacy") else ()
     return [
-        (OURS, lambda *arrays: jaxops.clipped_grad(loss, _BOUND)(*arrays).grads),
+        (OURS, ours),
         (ORDINARY, jax.grad(lambda *arrays: each(loss, *arrays).sum())),
         (PLAIN, partial(by_vmap, partial(jnp.tensordot, axes=1))),
         (PLAIN, partial(by_vmap, broadcast_sum)),
@@ -56,7 +63,7 @@ def steps_for(loss: Step) -> list[tuple[str, Step]]:
 def measure_private(model: PrivateModel, rounds: int) -> dict[str, Figures]:
     arrays = jax.tree.map(jnp.asarray, model.make(np.random.default_rng(0)))
     jax.clear_caches()
-    contenders = [(name, *compile_and_run(step, *arrays)) for name, step in steps_for(model.loss)]
+    contenders = [(name, *compile_and_run(step, *arrays)) for name, step in steps_for(model)]
     if model.twin and importlib.util.find_spec("opacus"):
         from benchmarks.ghost_clipping import clipped_sum
 

@@ -6,10 +6,14 @@ import numpy as np
 from jax.tree_util import keystr
 
 import jaxops
-from jaxops._ops.per_example.factoring import with_layouts
-from jaxops._ops.per_example.gradients import in_factors, laid_out
-from jaxops._ops.per_example.layouts import blocks_of, settled
+from jaxops._ops.per_example.clipping.gradients import in_factors, laid_out
+from jaxops._ops.per_example.factoring.interpreter import Program
+from jaxops._ops.per_example.factoring.layouts import blocks_of, settled
 from tests.helpers import assert_close
+
+
+def with_layouts(function, *arguments):
+    return Program.of(function, *arguments).with_layouts(*arguments)
 
 
 def normal(*shape, seed=0):

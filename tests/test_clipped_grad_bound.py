@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaxops
 from jaxops._core import primitives
 from jaxops._core.target import Target
-from jaxops._ops.per_example import cancelling as careful_path
+from jaxops._ops.per_example.clipping import cancelling as careful_path
 from tests.helpers import FORMS_OF, assert_close, optimised
 from tests.per_example import bilinear, cancelling, clipped_sum, factored_names, norm_of, normal
 

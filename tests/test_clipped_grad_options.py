@@ -212,7 +212,7 @@ def test_explain_counts_memory_from_types_alone():
     lines = step.explain(params, jax.ShapeDtypeStruct((1000, 7, 50_000), "f")).splitlines()
     assert lines[0].split()[:7] == ["['b']", "formed", "2", "MB", "it", "is", "a"]
     assert lines[1].split() == ["['w']", "factored", "28", "MB"]
-    assert lines[2].endswith(" 30 MB")
+    assert lines[2].endswith(" 30 MB  with microbatch_size=10")
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxops
-from jaxops._ops.per_example import layouts, sources
-from jaxops._ops.per_example.factoring import with_layouts
+from jaxops._ops.per_example.factoring import contractions, layouts
 from tests.helpers import assert_close
-from tests.per_example import multiplied_out, normal
+from tests.per_example import multiplied_out, normal, with_layouts
 
 many_examples = settings(max_examples=3 * settings().max_examples)
 
@@ -30,7 +29,7 @@ def check(function, *arrays, is_factored=True):
         for module, name in [
             (layouts, "too_many_lookups"),
             (layouts, "too_many"),
-            (sources, "too_many"),
+            (contractions, "too_many"),
         ]:
             patch.setattr(module, name, lambda *_: "")
         assert_close(jax.jit(run)(*arrays), jax.jit(function)(*arrays))
@@ -75,6 +74,10 @@ def test_a_broadcast_in_any_order(places):
         (True, lambda x: jnp.stack([pad(x[0], 0, 1), pad(x[1], 1, 0)]).sum(0) * np.arange(4.0)),
         (True, lambda x: (pad(x[0], 0, 3).reshape(2, 12) + x.reshape(2, 12)).T * 2),
         (True, lambda x: lax.pad(x, 0.0, [(0, 1, 1)] * 3) + lax.pad(x, 0.0, [(1, 0, 1)] * 3)),
+        (True, lambda x: jnp.flip(x.reshape(6, 4)) + x.reshape(6, 4)),
+        (True, lambda x: jnp.flip(lax.pad(x, 0.0, [(1, 0, 1), (0, 2, 0), (0, 0, 0)]), (0, 1))),
+        (True, lambda x: lax.optimization_barrier((jnp.sin(x), jax.device_put(x)))[1]),
+        (False, lambda x: jnp.flip(x.reshape(3, 8), 0)),
         (False, lambda x: x.reshape(6, 4)[1:]),
         (False, lambda x: x * normal(2, 3, 4)),
         (False, lambda x: (x * normal(2, 3, 4)).sum()),
@@ -89,6 +92,11 @@ def test_a_broadcast_in_any_order(places):
 )
 def test_what_follows_a_product(is_factored, after):
     check(lambda *xs: after(product(*xs)), *_FACTORS, is_factored=is_factored)
+
+
+def test_a_flipped_lookup():
+    ids = np.array([0, 4, 4])
+    check(lambda rows: jnp.flip(jnp.zeros((6, 4)).at[ids].add(rows)), normal(3, 4))
 
 
 def test_a_transposing_broadcast_in_a_custom_gradient():
@@ -129,6 +137,12 @@ def test_a_convolution_in_any_layout(specs, strides, padding, lhs_dilation, rhs_
     window = normal(4, 3, 3, 2).transpose(np.argsort(specs[1]))
     options = strides, padding, lhs_dilation, rhs_dilation, lax.ConvDimensionNumbers(*specs)
     check(lambda *xs: lax.conv_general_dilated(*xs, *options, *groups), image, window)
+
+    def convolve(*arrays):
+        return lax.conv_general_dilated(*arrays, *options, *groups)
+
+    reordered = jax.jit(lambda *xs: with_layouts(lambda _, __, xs: convolve(*xs), (), (), xs).array)
+    assert_close(reordered(image, window), convolve(image, window))
 
 
 @pytest.mark.slow

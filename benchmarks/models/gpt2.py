@@ -1,6 +1,7 @@
 """GPT-2 (Radford et al., 2019), in each of the ways that people write its layers."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import jax
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-HEAD_WIDTH = 64
+import jaxops
+
+HEAD_WIDTH, _RANK = 64, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,8 @@ class GPT2:
     width: int = 768
     layers: int = 6
     words: int = 50_257
+    places: int = 1024
+    chunks_loss: bool = False  # with `linear_cross_entropy`
 
     def parameters(self, rng: np.random.Generator) -> dict[str, Any]:
         def matrix(*shape: int) -> Any:
@@ -38,13 +43,32 @@ class GPT2:
         ]
         if self.loop != "unrolled":
             blocks = jax.tree.map(lambda *xs: np.stack(xs), *blocks)
-        tables = {"words": matrix(self.words, self.width), "places": matrix(1024, self.width)}
+        tables = {
+            "words": matrix(self.words, self.width),
+            "places": matrix(self.places, self.width),
+        }
         head = {} if self.is_tied else {"head": matrix(self.width, self.words)}
         return {"blocks": blocks, "norm": norm, **tables, **head}
 
+    def adapters(self, rng: np.random.Generator) -> Any:
+        """For LoRA (Hu et al., 2021) on the queries, keys and values."""
+        shapes = {"lora_a": (self.width, _RANK), "lora_b": (_RANK, 3 * self.width)}
+        blocks = [
+            {name: 0.02 * rng.standard_normal(x) for name, x in shapes.items()}
+            for _ in range(self.layers)
+        ]
+        return (
+            blocks if self.loop == "unrolled" else jax.tree.map(lambda *xs: np.stack(xs), *blocks)
+        )
+
+    def lora_loss(self, adapters: Any, frozen: Any, tokens: Array) -> Array:
+        return self.loss(with_adapters(frozen, adapters), tokens)
+
     def _block(self, x: Array, weights: Any) -> Array:
         def dense(name: str, x: Array) -> Array:
-            return x @ weights[name][0] + weights[name][1]
+            y = x @ weights[name][0] + weights[name][1]
+            is_adapted = name == "qkv" and "lora_a" in weights
+            return y + x @ weights["lora_a"] @ weights["lora_b"] if is_adapted else y
 
         hidden = _normalize(x, *weights["norm_1"])
         if self.splits_weights:
@@ -70,8 +94,20 @@ class GPT2:
             for weights in blocks:
                 x = block(x, weights)
         head = params["words"].T if self.is_tied else params["head"]
-        logits = (_normalize(x, *params["norm"]) @ head).astype(np.float32)
+        x = _normalize(x, *params["norm"])
+        if self.chunks_loss:
+            return jaxops.linear_cross_entropy(x, head, tokens[1:])
+        logits = (x @ head).astype(np.float32)
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[1:, None], axis=1).mean()
+
+
+def with_adapters(frozen: Any, adapters: Any) -> Any:
+    blocks = frozen["blocks"]
+    return frozen | {
+        "blocks": list(map(operator.or_, blocks, adapters))
+        if isinstance(blocks, list)
+        else blocks | adapters
+    }
 
 
 def _normalize(x: Array, scale: Array, shift: Array) -> Array:

@@ -1,6 +1,7 @@
 """Models to train with per-example clipping."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from benchmarks.models import resnet
 from benchmarks.models.gpt2 import GPT2
 from benchmarks.models.parts import Step, cross_entropy, dense_layers, perceptron
 
@@ -19,6 +21,11 @@ class PrivateModel:
     loss: Step  # of one example
     make: Callable[[np.random.Generator], list[Any]]  # the parameters, and then the batch
     twin: str = ""  # in `benchmarks/ghost_clipping.py`, if Opacus takes the model
+    has_frozen_weights: bool = False  # which then come between the parameters and the batch
+
+    def in_axes(self, *arguments: Any) -> tuple[int | None, ...]:
+        """For those after the parameters."""
+        return (None,) * self.has_frozen_weights + (0,) * (len(arguments) - self.has_frozen_weights)
 
 
 def _ranking_loss(layers: Any, pair: Array) -> Array:
@@ -51,6 +58,19 @@ def _gpt2(title: str, model: GPT2) -> PrivateModel:
     return PrivateModel(f"GPT-2, {title}", model.loss, make, "" if model.is_tied else "gpt2")
 
 
+def language_model(model: GPT2, examples: int, tokens: int, is_lora: bool) -> PrivateModel:
+    model = dataclasses.replace(model, places=tokens, chunks_loss=True)
+
+    def make(rng: np.random.Generator) -> list[Any]:
+        ids = rng.zipf(1.2, (examples, tokens + 1)) % model.words
+        return [*[model.adapters(rng)] * is_lora, model.parameters(rng), ids]
+
+    layers = "`scan` and `checkpoint`" if model.loop == "scan" else model.loop
+    title = f"{'LoRA' if is_lora else 'Every weight'}, {examples} x {tokens} tokens, {layers}"
+    twin = "" if model.is_tied else "lora" if is_lora else "gpt2"
+    return PrivateModel(title, model.lora_loss if is_lora else model.loss, make, twin, is_lora)
+
+
 def private_models() -> Iterator[PrivateModel]:
     yield _gpt2("unrolled", GPT2())
     yield _gpt2("unrolled, with an output layer of its own", GPT2(is_tied=False))
@@ -58,6 +78,20 @@ def private_models() -> Iterator[PrivateModel]:
     yield _gpt2("`checkpoint`", GPT2(has_checkpoints=True))
     yield _gpt2("`scan`", GPT2("scan"))
     yield _gpt2("`scan` and `checkpoint`", GPT2("scan", has_checkpoints=True))
+    small = functools.partial(GPT2, width=256, layers=4, words=8192)
+    for is_lora in (True, False):
+        yield language_model(small(is_tied=False), 8, 512, is_lora)
+        for tokens in (512, 2048):
+            yield language_model(small("scan", has_checkpoints=True), 8, tokens, is_lora)
+    yield PrivateModel(
+        "ResNet-18, 32 images of 32 x 32",
+        resnet.loss,
+        lambda rng: [
+            resnet.parameters(rng),
+            rng.random((32, 32, 32, 3)),
+            rng.integers(10, size=32),
+        ],
+    )
     yield PrivateModel(
         "RNN of 512, 64 x 16 steps",
         _recurrent_loss,

@@ -1,14 +1,19 @@
-"""Forms that compute nothing new, and steer XLA away from a copy or a second rounding.
+"""Forms that compute nothing new, and steer XLA away from a copy, a gather or a slow loop.
 
 `recomputing.py` has `computed_once`, and `sums.py` those that guard a sum.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec
 
+from jaxops._core.recomputing import computed_once
 from jaxops._core.target import current_target
 
 
@@ -34,3 +39,44 @@ def overlapping_block(x: Array, index: Array, size: int) -> tuple[Array, Array]:
     block = lax.dynamic_slice_in_dim(x, start, size, -1)
     places = start + lax.broadcasted_iota(start.dtype, block.shape, block.ndim - 1)
     return start, jnp.where(places >= first, block, 0)
+
+
+def after(norm: Array, x: Array) -> Array:
+    """`x`, which XLA cannot compute before `norm`. It does not know that no norm is negative."""
+    return jnp.where(norm < 0, 0, x)
+
+
+def in_place_if(is_needed: Array, change: Callable[[Array], Array], x: Array) -> Array:
+    """`change(x)` or `x`. A branch would copy `x`, where a loop of one trip or none does not."""
+    return lax.fori_loop(0, jnp.where(is_needed, 1, 0), lambda _, x: change(x), x)
+
+
+def computed_once_in_place(x: Array) -> Array:
+    """On an older CPU compiler, `computed_once` writes a copy. Nothing fuses across a loop."""
+    return in_place_if(jnp.isnan(x[(0,) * x.ndim]), computed_once, x)
+
+
+def unmerged(x: Array) -> Array:
+    """`x` for one of two matmuls that share it. XLA would merge them, and write `x` twice."""
+    return lax.optimization_barrier(x)
+
+
+def with_channels_last(convolution: Primitive, image: Array, window: Array, **params: Any) -> Array:
+    """Within a loop, XLA runs any other order of axes some 30 times slower on a CPU."""
+    (samples, inputs, *places), (outputs, own_inputs, *taps), result = params["dimension_numbers"]
+    last = image.ndim - 1
+    spec = (0, last, *range(1, last))
+    numbers = lax.ConvDimensionNumbers(spec, (last, last - 1, *range(last - 1)), spec)
+
+    def as_given(image: Array, window: Array) -> Array:
+        return convolution.bind(image, window, **params)
+
+    def reordered(image: Array, window: Array) -> Array:
+        image = lax.transpose(image, (samples, *places, inputs))
+        window = lax.transpose(window, (*taps, own_inputs, outputs))
+        y = convolution.bind(image, window, **params | {"dimension_numbers": numbers})
+        return lax.transpose(y, np.argsort([result[0], *result[2:], result[1]]).tolist())
+
+    if params["dimension_numbers"] == numbers or params.get("out_sharding") is not None:
+        return as_given(image, window)
+    return lax.platform_dependent(image, window, cpu=reordered, default=as_given)

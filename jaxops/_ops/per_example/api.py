@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,20 +17,32 @@ from jaxops._core.dtypes import compute_dtype, is_complex, promoted_dtype, real_
 from jaxops._core.op import Op, Request, with_bare_signature
 from jaxops._core.pairs import from_pairs, to_pairs
 from jaxops._core.sharding import spec_of, vary_alike, without_deferred_sums
-from jaxops._ops.per_example import arguments, explain
+from jaxops._ops.per_example import arguments
 from jaxops._ops.per_example.arguments import Batch, check
-from jaxops._ops.per_example.contract import ClippedSumContract, ClippedSumOptions
-from jaxops._ops.per_example.factoring import Value, with_layouts
-from jaxops._ops.per_example.layouts import Layout, settled
+from jaxops._ops.per_example.clipping.contract import ClippedSumContract, ClippedSumOptions
+from jaxops._ops.per_example.clipping.xla import PortableClippedSum
+from jaxops._ops.per_example.factoring import explain
+from jaxops._ops.per_example.factoring.interpreter import Program
+from jaxops._ops.per_example.factoring.layouts import Layout, settled
+from jaxops._ops.per_example.factoring.primitives import Value
 from jaxops._ops.per_example.microbatches import Microbatches
-from jaxops._ops.per_example.xla import PortableClippedSum
+from jaxops._ops.per_example.work import Work
+from jaxops._ops.reduce.api import reduce_norm2
+
+_SEED = np.int32(1)  # the cotangent of a loss
 
 
 class ClippedGrad(NamedTuple):
-    """What the function from `clipped_grad` returns."""
+    """What the function from `clipped_grad` returns.
 
-    grads: Any  # the sum of the clipped gradients, like `params`
-    norms: Any  # each example's, before clipping, like `clip_value`
+    Attributes:
+        grads: The sum of the clipped gradients, like `params`. Half types give float32.
+        norms: Each example's norm before clipping, of shape `(examples,)`, for each bound.
+        losses: Each example's loss. Like `norms`, it is private: no noise protects it.
+    """
+
+    grads: Any
+    norms: Any
     losses: Array
 
 
@@ -65,13 +78,15 @@ def clipped_grad(
 
     Args:
         loss: Any JAX function `loss(params, *example)` that gives a scalar for one example. It may
-            not hold a collective over an outer axis, such as a `psum` under `shard_map`.
+            not hold a collective over an outer axis, such as a `psum` under `shard_map`. It
+            must not close over the batch, or one example would change the others' gradients.
         clip_value: A scalar from 0 to inf, which may be traced. Or a prefix tree of `params` with
             such scalars, to clip each subtree to a bound of its own.
         has_aux: Whether `loss` returns `(scalar, aux)`.
         in_axes: 0 or None for each argument after `params`, or one 0 for all. None marks what all
             the examples share, such as frozen weights.
-        microbatch_size: How many examples to take at a time, to save memory. None takes them all.
+        microbatch_size: How many examples to take at a time. None chooses from the shapes, so that
+            memory does not grow with the batch. With 1, `loss` need not work under `jax.vmap`.
 
     Returns:
         A function `(params, *batch, where=None)`. `params` is a pytree of arrays, and each array in
@@ -81,7 +96,8 @@ def clipped_grad(
         the shape `(examples,)`. So has `norms`, from before clipping, for each bound. With
         `has_aux`, the result is `((grads, norms, losses), aux)`, with `aux` stacked by example.
 
-        The function's `explain(params, *batch)` says which gradients are formed, and why.
+        The function's `explain(params, *batch)` says which gradients are formed, and why. Its
+        `sensitivity` is the most that adding or removing one example can move `grads`.
 
     Example:
         >>> step = jaxops.clipped_grad(lambda w, x: w @ x, 5.0)
@@ -122,11 +138,28 @@ class ClippedStep:
         with jax.disable_jit(False):
             return self._run(params, checked, bounds, flags)
 
+    @property
+    def sensitivity(self) -> Any:
+        """The most that adding or removing one example can move `grads`, in Euclidean norm.
+
+        It is `clip_value`, or for a tree of bounds the root of the sum of their squares. It is a
+        float, or an array if a bound is traced.
+        """
+        bounds = jax.tree.leaves(self._bounds)
+        if not any(isinstance(bound, jax.core.Tracer) for bound in bounds):
+            return math.hypot(*map(float, bounds))
+        return reduce_norm2(
+            jnp.stack(
+                [cast(bound, promoted_dtype(np.zeros(0, np.float32), *bounds)) for bound in bounds]
+            )
+        )
+
     def explain(self, params: Any, *batch: Any, where: ArrayLike | None = None) -> str:
         """A table with a line for each parameter. It computes nothing.
 
         Each line says whether the examples' gradients are `factored`, `formed` or `zero`, and how
-        much memory they take. A formed one says why. Arrays may be `jax.ShapeDtypeStruct`s.
+        much memory they take. A formed one says why. The table ends with the microbatch size that
+        a call takes on JAX's default device. Arrays may be `jax.ShapeDtypeStruct`s.
         """
         given, structure = jax.tree.flatten((params, batch))
         types = [x for x in given if isinstance(x, ArrayType)]
@@ -157,11 +190,11 @@ class _Model:
         stacked = jnp.stack(each_bound or [np.float32(0)])
         types = tuple(ArrayType(leaf.shape, compute_dtype(leaf.dtype)) for leaf in leaves)
 
-        def step(examples: Any, where: Array) -> tuple[list[Array], Any]:
-            def of_one(example: Any) -> Any:
-                return self._of_one(params, leaves, batch._replace(examples=example))
+        program = self._traced(params, leaves, batch)
+        of_one = functools.partial(_of_one, program, leaves, batch.shared)
 
-            losses, aux, layouts = jax.vmap(of_one)(examples)
+        def step(examples: Any, where: Array) -> tuple[list[Array], Any]:
+            losses, aux, layouts = _over_examples(of_one, examples)
             arrays, tree = jax.tree.flatten(layouts)
             options = ClippedSumOptions(
                 tree, groups, types, tuple(map(spec_of, leaves)), spec_of(losses)
@@ -169,12 +202,20 @@ class _Model:
             *sums, norms = _clipped_sum(Request(options, (arrays, stacked, where)))
             return sums, (norms, losses, aux)
 
-        arrays = jax.tree.leaves(batch.examples)
-        where = jnp.ones(batch.size, bool) if where is None else where
-        zeros = [jnp.zeros_like(x, t.dtype) for x, t in zip(leaves, types, strict=True)]
-        zeros = vary_alike(zeros, [*leaves, stacked, where])
-        microbatches = Microbatches.of(arrays, self.microbatch_size)
-        sums, (norms, losses, aux) = microbatches.run(step, zeros, batch.examples, where)
+        flags = jnp.ones(batch.size, bool) if where is None else where
+
+        def run(microbatches: Microbatches) -> tuple[Any, Any]:
+            zeros = [jnp.zeros_like(x, t.dtype) for x, t in zip(leaves, types, strict=True)]
+            zeros = vary_alike(zeros, [*leaves, stacked, flags])
+            return microbatches.run(step, zeros, batch.examples, flags)
+
+        # The device is not known until the program is compiled.
+        on_cpu, elsewhere = (self._microbatches(program, batch, each) for each in ("cpu", "gpu"))
+        if on_cpu == elsewhere:
+            sums, (norms, losses, aux) = run(on_cpu)
+        else:
+            ways = {"cpu": lambda: run(on_cpu), "default": lambda: run(elsewhere)}
+            sums, (norms, losses, aux) = lax.platform_dependent(**ways)
         # JAX's gradient of a complex number is the conjugate of that of its parts.
         grads = _like(params, sums)
         grads = jax.tree.map(lambda x: x.conj() if is_complex(x) else x, grads)
@@ -185,19 +226,25 @@ class _Model:
     def explain(self, params: Any, batch: Batch) -> str:
         params, batch, leaves = _prepared(params, batch)
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)]
-        examples = Microbatches.of(jax.tree.leaves(batch.examples), self.microbatch_size).size
-        tables = []
+        program = self._traced(params, leaves, batch)
+        size, tables = self._microbatches(program, batch, jax.default_backend()).size, []
 
-        def of_one(example: Any) -> None:
-            layouts = self._of_one(params, leaves, batch._replace(examples=example))[2]
-            tables.append(explain.table(paths, layouts, examples))
+        def of_one(*example: Array) -> None:
+            tables.append(
+                explain.table(paths, _of_one(program, leaves, batch.shared, example)[2], size)
+            )
 
-        jax.vmap(of_one)(batch.examples)
+        pairs = zip(program.closed.in_avals, program.roles, strict=True)
+        jax.make_jaxpr(of_one)(*(type_ for type_, role in pairs if role == "example"))
         return tables[0]
 
-    def _of_one(
-        self, params: Any, leaves: list[Array], one: Batch
-    ) -> tuple[Array, Any, list[Layout]]:
+    def _microbatches(self, program: Program, batch: Batch, platform: str) -> Microbatches:
+        work = None if self.microbatch_size else Work.of(program)
+        return Microbatches.of(
+            jax.tree.leaves(batch.examples), self.microbatch_size, work, platform
+        )
+
+    def _traced(self, params: Any, leaves: list[Array], batch: Batch) -> Program:
         """One example's loss, its `aux`, and its gradient in each of the `leaves`."""
 
         def loss_and_gradients(cotangent: Array, weights: Any, example: Any) -> Any:
@@ -210,14 +257,29 @@ class _Model:
             (seed,) = vary_alike([lax.convert_element_type(cotangent, value.dtype)], [value])
             return (value, aux), pull(seed)[0]
 
-        outputs, gradients = with_layouts(
-            loss_and_gradients, np.int32(1), (leaves, one.shared), one.examples
-        )
-        value, aux = jax.tree.map(
-            lambda x: x.array, outputs, is_leaf=lambda x: isinstance(x, Value)
-        )
-        pairs = zip(gradients, leaves, strict=True)
-        return value, aux, [settled(x.laid_out(), leaf.dtype) for x, leaf in pairs]
+        def trace(example: Any) -> None:
+            programs.append(Program.of(loss_and_gradients, _SEED, (leaves, batch.shared), example))
+
+        programs: list[Program] = []
+        jax.vmap(trace)(batch.examples)  # which only gives it the types of one example
+        return programs[0]
+
+
+def _of_one(
+    program: Program, leaves: list[Array], shared: Any, example: Any
+) -> tuple[Array, Any, list[Layout]]:
+    outputs, gradients = program.with_layouts(_SEED, (leaves, shared), example)
+    value, aux = jax.tree.map(lambda x: x.array, outputs, is_leaf=lambda x: isinstance(x, Value))
+    pairs = zip(gradients, leaves, strict=True)
+    return value, aux, [settled(x.laid_out(), leaf.dtype) for x, leaf in pairs]
+
+
+def _over_examples(function: Callable[[Any], Any], examples: Any) -> Any:
+    """`vmap`, which one example does without: not every function has it."""
+    if jax.tree.leaves(examples)[0].shape[0] != 1:
+        return jax.vmap(function)(examples)
+    result = function(jax.tree.map(lambda x: lax.squeeze(x, [0]), examples))
+    return jax.tree.map(lambda x: lax.expand_dims(x, [0]), result)
 
 
 def _prepared(params: Any, batch: Batch) -> tuple[Any, Batch, list[Array]]:

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxops._core.dtypes import is_float
-from jaxops._ops.per_example.layouts import Tiles, blocks_of, plus, settled
-from jaxops._ops.per_example.rules import Value
-from jaxops._ops.per_example.terms import FormedError, are_known
+from jaxops._ops.per_example.factoring.layouts import Tiles, blocks_of, plus, settled
+from jaxops._ops.per_example.factoring.primitives import Value
+from jaxops._ops.per_example.factoring.terms import FormedError, are_known
 
 
 def _count_whole(inside: list[Any], outside: list[Any]) -> int:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.steering import unmerged
 from jaxops._core.target import current_target
 from jaxops._numerics.floats import rounded_as
 
@@ -79,8 +80,7 @@ class Gram(NamedTuple):
         high, *low = _pieces(x)
         if not low:
             return dot(high, high)
-        # Or XLA merges the two matmuls, and writes `high` a second time to do so.
-        across = dot(lax.optimization_barrier(high), *low)
+        across = dot(unmerged(high), *low)
         return dot(high, high) + (across + across.mT)
 
     def rounding(self, width: int, dtype: np.dtype) -> float:

@@ -167,6 +167,19 @@ class Term:
         term, axes = self._aligned(shape)
         return replace(term, result=sum((axes[axis] for axis in order), ()))
 
+    def flipped(self, shape: Shape, over: Shape) -> Self:
+        term, axes = self._aligned(shape)
+        labels = {label for axis in over for label in axes[axis]}
+
+        def flip(factor: Factor) -> Factor:
+            own = [axis for axis, label in enumerate(factor.labels) if label in labels]
+            factor = factor.mapped(lambda x: lax.rev(x, own)) if own else factor
+            if factor.hot is not None and factor.hot in labels:
+                return replace(factor, array=term.sizes[factor.hot] - 1 - factor.array)
+            return factor
+
+        return replace(term, factors=tuple(map(flip, term.factors)), ids=tuple(map(flip, term.ids)))
+
     def summed(self, shape: Shape, over: Shape) -> Self:
         term, axes = self._aligned(shape)
         for label in (label for axis in over for label in axes[axis]):

@@ -5,36 +5,57 @@ rule of its own equation gives one, so whatever is not understood is simply form
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
-from jaxops._core.dtypes import is_float
+from jaxops._core.dtypes import is_complex, is_float
 from jaxops._core.paths import Paths
-from jaxops._ops.per_example.collectives import refuse_collectives
-from jaxops._ops.per_example.layouts import VECTOR, Layout, Tiles, blocks_of
-from jaxops._ops.per_example.loops import run_scan
-from jaxops._ops.per_example.rules import MOVES, RULES, SUMS, Value
-from jaxops._ops.per_example.terms import FormedError, are_known
+from jaxops._core.steering import with_channels_last
+from jaxops._ops.per_example.factoring.collectives import refuse_collectives
+from jaxops._ops.per_example.factoring.layouts import VECTOR, Layout, Tiles, blocks_of, too_many
+from jaxops._ops.per_example.factoring.loops import run_scan
+from jaxops._ops.per_example.factoring.primitives import MOVES, RULES, SUMS, Value
+from jaxops._ops.per_example.factoring.terms import FormedError, are_known
 
 _TERMS_PER_EQUATION = 4
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_CALLS = {"jit", "closed_call", "core_call", "call", "eval_jaxpr"}
+# These calls still run as they are, and their bodies only show the factors.
+_PLACED_CALLS = {"compute_on", "xla_metadata_call"}
+_CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call", "composite"}
+_COMPLEX = "its gradient passes through complex numbers, whose factors jaxops has no rule to find"
+_CONVOLUTION = "conv_general_dilated"
 _OUTPUT_LAYER = "linear_cross_entropy_bp"
-_OPENED = {"gather_bp", "gather_dot_bp", "gather_segment_reduce_bp", _OUTPUT_LAYER}
+_OPENED = {"gather_bp", "gather_dot_bp", "gather_segment_reduce_bp"}
 
 
-def with_layouts(function: Callable[..., Any], cotangent: Any, weights: Any, example: Any) -> Any:
-    """`function(cotangent, weights, example)`, with a `Value` for each array."""
-    closed, results = jax.make_jaxpr(function, return_shape=True)(cotangent, weights, example)
-    refuse_collectives(closed, *jax.tree.leaves((cotangent, weights, example)))
-    given = [Value(x, is_cotangent=True) for x in jax.tree.leaves(cotangent)]
-    given += [Value(x, is_weight=True) for x in jax.tree.leaves(weights)]
-    values = _run(closed, [*given, *map(Value, jax.tree.leaves(example))])
-    return jax.tree.unflatten(jax.tree.structure(results), values)
+class Program(NamedTuple):
+    """`function(cotangent, weights, example)`, traced once for any number of runs."""
+
+    closed: ClosedJaxpr
+    roles: list[str]  # of each argument
+    results: Any  # their structure
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], cotangent: Any, weights: Any, example: Any) -> Self:
+        arguments = {"cotangent": cotangent, "weight": weights, "example": example}
+        closed, results = jax.make_jaxpr(function, return_shape=True)(*arguments.values())
+        refuse_collectives(closed, *jax.tree.leaves(list(arguments.values())))
+        roles = [role for role, tree in arguments.items() for _ in jax.tree.leaves(tree)]
+        return cls(closed, roles, jax.tree.structure(results))
+
+    def with_layouts(self, *arguments: Any) -> Any:
+        """Its results, with a `Value` for each array."""
+        given = [
+            Value(x, is_cotangent=role == "cotangent", is_weight=role == "weight")
+            for x, role in zip(jax.tree.leaves(arguments), self.roles, strict=True)
+        ]
+        return jax.tree.unflatten(self.results, _run(self.closed, given))
 
 
 def _run(program: ClosedJaxpr | Jaxpr, arguments: Sequence[Value]) -> list[Value]:
@@ -56,28 +77,69 @@ def _run(program: ClosedJaxpr | Jaxpr, arguments: Sequence[Value]) -> list[Value
 
 
 def _run_equation(jaxpr: Jaxpr, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-    name, paths = eqn.primitive.name, eqn.params.get("paths")
-    is_backward = any(x.is_cotangent for x in operands)
-    if name in _CALLS and is_backward:
-        return _run(eqn.params[_CALLS[name]], operands)
+    name, is_backward = eqn.primitive.name, any(x.is_cotangent for x in operands)
+    if name in _CALLS and (is_backward or _CONVOLUTION in _names_in(_body(eqn))):
+        return _run(_body(eqn), operands)
     if is_backward and name == "remat2":
         return _run(eqn.params["jaxpr"], _behind_barrier(eqn, operands))
     if is_backward and name == "scan" and are_known([eqn.params["length"]]):
         return run_scan(eqn, operands, functools.partial(_run, eqn.params["jaxpr"]))
+    if is_backward and _is_output_layer_with_factors(eqn):
+        return _run(_portable_form(eqn, operands), operands)  # one set of logits serves all
     arrays = _bind(jaxpr, eqn, operands)
-    if is_backward and isinstance(paths, Paths) and (paths.transparent or paths.name in _OPENED):
-        # Its portable form shows the factors. Whatever is formed still comes from any kernel.
-        inside = _run(jax.make_jaxpr(paths.portable)(*(x.array for x in operands)), operands)
-        if paths.name == _OUTPUT_LAYER:  # all its gradients then come from one set of logits
-            return inside
-        return [value._replace(array=x) for value, x in zip(inside, arrays, strict=True)]
+    if is_backward and (body := _shown_body(eqn, operands)):
+        # Whatever is formed still comes from the equation itself, which may have a kernel.
+        return [
+            value._replace(array=x) for value, x in zip(_run(body, operands), arrays, strict=True)
+        ]
     if not (is_backward or (name in MOVES and operands[0].is_zero)):
         is_weight = bool(operands) and all(x.is_weight for x in operands)
         return [Value(x, is_weight=is_weight) for x in arrays]
     return [_result(eqn, operands, *each) for each in enumerate(arrays)]
 
 
+def _body(call: JaxprEqn) -> Any:
+    return call.params.get("call_jaxpr") or call.params["jaxpr"]
+
+
+def _names_in(program: Any) -> set[str]:
+    """Of its primitives, at any depth."""
+    eqns = getattr(program, "jaxpr", program).eqns
+    nested = (_names_in(body) for eqn in eqns for body in jaxprs_in_params(eqn.params))
+    return {eqn.primitive.name for eqn in eqns}.union(*nested)
+
+
+def _portable_form(eqn: JaxprEqn, operands: Sequence[Value]) -> ClosedJaxpr:
+    return jax.make_jaxpr(eqn.params["paths"].portable)(*(x.array for x in operands))
+
+
+def _shown_body(eqn: JaxprEqn, operands: Sequence[Value]) -> Any:
+    """A program with the same results as `eqn`, in which factors may be seen. Or None."""
+    name, paths = eqn.primitive.name, eqn.params.get("paths")
+    if isinstance(paths, Paths) and (paths.transparent or paths.name in _OPENED):
+        return _portable_form(eqn, operands)
+    if eqn.effects or name not in _PLACED_CALLS | _CUSTOM_CALLS:
+        return None
+    # Derivatives of the factors bypass a custom rule, so its body must be one that needs none.
+    is_plain = _names_in(_body(eqn)) <= {*RULES, *_CALLS, *_CUSTOM_CALLS}
+    return _body(eqn) if is_plain or name in _PLACED_CALLS else None
+
+
+def _is_output_layer_with_factors(eqn: JaxprEqn) -> bool:
+    """Its factors include all the logits' gradient. Without them, it keeps to its own chunks."""
+    if getattr(eqn.params.get("paths"), "name", "") != _OUTPUT_LAYER:
+        return False
+    w, x = (typed.aval for typed in list[Any](eqn.invars[:2]))
+    if not (
+        eqn.params["form"].slots[eqn.params["form"].open].live[0] and are_known(w.shape + x.shape)
+    ):
+        return False
+    return not too_many(math.prod(x.shape[:-1]), *w.shape[-2:])
+
+
 def _bind(jaxpr: Jaxpr, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Array]:
+    if eqn.primitive.name == _CONVOLUTION:
+        return [with_channels_last(eqn.primitive, *(x.array for x in operands), **eqn.params)]
     given = {
         v: x.array for v, x in zip(eqn.invars, operands, strict=True) if not isinstance(v, Literal)
     }
@@ -91,7 +153,7 @@ def _result(eqn: JaxprEqn, operands: list[Value], output: int, array: Array) -> 
     name, aval = eqn.primitive.name, jax.typeof(array)
     result = Value(array, is_cotangent=any(x.is_cotangent for x in operands))
     if not is_float(aval):
-        return result
+        return result._replace(reason=_COMPLEX if is_complex(aval) else "")
     if not all(map(are_known, [aval.shape, *(jnp.shape(x.array) for x in operands)])):
         return result._replace(reason="a size is zero or symbolic")
     carries = [i for i, x in enumerate(operands) if x.carry is not None]
@@ -104,7 +166,7 @@ def _result(eqn: JaxprEqn, operands: list[Value], output: int, array: Array) -> 
     more = {"output": output} if eqn.primitive.multiple_results else {}
     try:
         if name not in RULES:
-            raise FormedError(_unknown(name, operands))
+            raise FormedError(_unknown(eqn, operands, aval.shape))
         if layout := RULES[name](aval.shape, *operands, **eqn.params, **more):
             return result._replace(layout=layout, carry=carry, history=_history(layout, operands))
         reason = "" if name not in (*MOVES, *SUMS, "mul", "div") else _inherited(operands)
@@ -133,14 +195,23 @@ def _inherited(operands: Sequence[Value]) -> str:
     return next((x.reason for x in operands if x.reason not in ("", VECTOR)), "")
 
 
-def _unknown(name: str, operands: Sequence[Value]) -> str:
+def _unknown(eqn: JaxprEqn, operands: Sequence[Value], shape: tuple[int, ...]) -> str:
+    """Why a primitive with no rule forms its result. Nothing if it is plain arithmetic."""
+    name = getattr(eqn.params.get("paths"), "name", eqn.primitive.name)
     if name == "cond":
         return "it is used under lax.cond: compute both branches, and choose with jnp.where"
     if name == "select_n" and any(x.has_factors for x in operands):
         return "it is masked first, as by jnp.where or jnp.triu: mask the summed gradient instead"
     if name == "shard_map" or any(x.has_factors for x in operands):
         return f"it passes through `{name}` before it is used: move that out of the loss"
-    return ""
+    shapes = [jnp.shape(x.array) for x in operands]
+    if name == _OUTPUT_LAYER and shape == shapes[0] and len(shape) == 2:
+        return too_many(math.prod(shapes[1][:-1]), *shape)
+    if shape in shapes and not (
+        eqn.primitive.multiple_results or any(jaxprs_in_params(eqn.params))
+    ):
+        return _inherited([x for x, own in zip(operands, shapes, strict=True) if own == shape])
+    return f"its gradient passes through `{name}`, whose factors jaxops has no rule to find"
 
 
 def _behind_barrier(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:

@@ -1,5 +1,6 @@
 """Norms for each example, and the factor that clips it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -33,9 +34,17 @@ def by_group(norms: Array, groups: Sequence[int], count: int) -> Array:
     """Along the last axis, from the norm of each part to that of the parts that share a bound."""
     if count == 1:
         return norms_of(norms)[..., None]
-    is_member = np.arange(count)[:, None] == np.array(groups, int)
-    is_member = np.expand_dims(is_member, tuple(range(norms.ndim - 1)))
-    return norms_of(jnp.where(is_member, norms[..., None, :], 0))
+    members: list[list[int]] = [[] for _ in range(count)]
+    for part, group in enumerate(groups):
+        members[group].append(part)
+    # Groups with as many parts are taken together, so no array is larger than `norms`.
+    order = sorted(range(count), key=lambda group: len(members[group]))
+    each = []
+    for size, alike in itertools.groupby((members[group] for group in order), len):
+        places = np.array(list(alike), np.int32)
+        own = jnp.take(norms, places, -1, mode="clip")
+        each.append(norms_of(own) if size else own.sum(-1))
+    return jnp.take(jnp.concatenate(each, -1), np.argsort(order), -1, mode="clip")
 
 
 def along(values: Array, x: Array, axis: int = 0) -> Array:

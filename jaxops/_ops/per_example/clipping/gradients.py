@@ -19,12 +19,13 @@ from jax import Array, lax
 
 from jaxops._core.dtypes import promoted_dtype
 from jaxops._core.recomputing import computed_once
+from jaxops._core.steering import computed_once_in_place, in_place_if
 from jaxops._core.target import current_target, traced_once, xla_may_be_before
 from jaxops._numerics.floats import scale_of
-from jaxops._ops.per_example.layouts import Block, Pattern
-from jaxops._ops.per_example.matmuls import BatchSum, exact_sum
-from jaxops._ops.per_example.scaling import Scaling, along, norms_of
-from jaxops._ops.per_example.terms import STATIC, Shape
+from jaxops._ops.per_example.clipping.matmuls import BatchSum, exact_sum
+from jaxops._ops.per_example.clipping.scaling import Scaling, along, norms_of
+from jaxops._ops.per_example.factoring.layouts import Block, Pattern
+from jaxops._ops.per_example.factoring.terms import STATIC, Shape
 from jaxops._ops.reduce.api import reduce_norm2
 
 # Up to this many ids are quicker to compare in pairs than to sort.
@@ -127,9 +128,7 @@ class Formed:
         x = arrays[0].swapaxes(0, 1) if blocks[0].terms[0].is_stacked else arrays[0][None]
         x = lax.collapse(x[..., None], 2)
         if cls(x)._is_large_on_cpu and xla_may_be_before(0, 11, 2):
-            # There `computed_once` writes a copy. Nothing fuses across a loop, even an idle one.
-            trips = jnp.where(jnp.isnan(x[0, :, 0]).any(), 1, 0)
-            return cls(lax.fori_loop(0, trips, lambda _, x: computed_once(x), x))
+            return cls(computed_once_in_place(x))
         return cls(computed_once(x))
 
     def norms(self, dtype: np.dtype) -> Array:
@@ -140,9 +139,8 @@ class Formed:
     def sum(self, scaling: Scaling) -> Array:
         if not self._is_large_on_cpu:
             return scaling.apply(self.gradients, 1).sum(1).ravel()
-        # XLA would write out a copy without the examples that are left out. A loop works in place.
-        trips = jnp.where(scaling.are_finite, 0, 1)
-        finite = lax.fori_loop(0, trips, lambda _, x: scaling.kept(x, 1), self.gradients)
+        # XLA would write out a copy without the examples that are left out.
+        finite = in_place_if(~scaling.are_finite, lambda x: scaling.kept(x, 1), self.gradients)
         return scaling.apply(finite, 1, are_finite=True).sum(1).ravel()
 
     @property

@@ -14,12 +14,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import compute_dtype
+from jaxops._core.steering import overlapping_block
 from jaxops._core.sums import has_accumulator, to_accumulator
 from jaxops._core.target import current_target, traced_once
 from jaxops._numerics.floats import scale_of, sqrt_with_flat_zero
-from jaxops._ops.per_example.gradients import InFactors, Tokens
-from jaxops._ops.per_example.matmuls import Gram, rounding
-from jaxops._ops.per_example.scaling import along, by_group
+from jaxops._ops.per_example.clipping.gradients import InFactors, Tokens
+from jaxops._ops.per_example.clipping.matmuls import Gram, rounding
+from jaxops._ops.per_example.clipping.scaling import along, by_group
 
 # The worst rounding of a dot product grows with its length, so a wide factor is taken in blocks.
 _BLOCK_WIDTH, _FEW_BLOCKS = 512, 8
@@ -66,11 +67,7 @@ def _gram(x: Array, dtype: np.dtype) -> _Gram:
         return entries.sum(2), (lengths[..., None] * lengths[..., None, :]).sum(2)
 
     def add_block(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        index = index.astype(np.int32)  # under `vmap`, JAX cannot lower an update at an int64
-        start = jnp.minimum(index * size, width - size)  # so the last overlaps the one before
-        is_new = start + lax.broadcasted_iota(start.dtype, (1, 1, 1, size), 3) >= index * size
-        columns = jnp.where(is_new, lax.dynamic_slice_in_dim(x, start, size, 3), 0)
-        return jax.tree.map(jnp.add, sums, of_blocks(columns))
+        return jax.tree.map(jnp.add, sums, of_blocks(overlapping_block(x, index, size)[1]))
 
     # All blocks at once take few launches, but may need a copy of the factor.
     if count > 1 and (is_widened or (count > _FEW_BLOCKS and current_target().platform == "cpu")):

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxops._ops.per_example.layouts import Block, Layout, blocks_of
+from jaxops._ops.per_example.factoring.layouts import Block, Layout, blocks_of
 
 
 def _in_units(size: float) -> str:
@@ -38,6 +38,7 @@ def _elements(blocks: list[Block]) -> int:
 def table(paths: list[str], layouts: list[Layout], examples: int) -> str:
     """`layouts` holds the types of one example's arrays."""
     rows = [(path, *_row(x, examples)) for path, x in zip(paths, layouts, strict=True)]
-    rows.append((f"In all, for {examples} at a time", "", _in_units(_bytes(layouts, examples)), ""))
+    rows.append(("In all", "", _in_units(_bytes(layouts, examples)), ""))
     width = max(len(row[0]) for row in rows)
-    return "\n".join(f"{a:{width}}  {b:8}  {c:>8}  {d}".rstrip() for a, b, c, d in rows)
+    lines = (f"{a:{width}}  {b:8}  {c:>8}  {d}".rstrip() for a, b, c, d in rows)
+    return "\n".join(lines) + f"  with microbatch_size={examples}"

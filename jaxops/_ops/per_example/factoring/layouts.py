@@ -6,6 +6,7 @@ zeros between them, so their squared norms add. `Rearranged` reorders the elemen
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field, replace
@@ -17,7 +18,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import compute_dtype, promoted_dtype
-from jaxops._ops.per_example.terms import MASKED, STATIC, FormedError, Shape, Term, on_any_mesh
+from jaxops._ops.per_example.factoring.terms import (
+    MASKED,
+    STATIC,
+    FormedError,
+    Shape,
+    Term,
+    on_any_mesh,
+)
 
 Box = tuple[range, ...]
 Pattern = tuple[tuple[int, int], ...]  # in the order of memory, runs of (index in `Sides`, size)
@@ -41,7 +49,7 @@ def too_many(tokens: int, rows: int, columns: int) -> str:
         return ""
     return (
         f"with {tokens} token{'s' * (tokens > 1)} for each example, factors would cost more than "
-        f"{rows} x {columns} numbers: use shorter examples, or microbatch_size"
+        f"{rows} x {columns} numbers, so microbatches bound its memory"
     )
 
 
@@ -82,6 +90,9 @@ class Block:
                 shape = (*block.shape[:axis], len(kept), *block.shape[axis + 1 :])
                 block = Block(tuple(t.sliced(block.shape, axis, kept) for t in block.terms), shape)
         return block
+
+    def flipped(self, axes: Shape) -> "Layout":
+        return self._each(lambda term: term.flipped(self.shape, axes), self.shape)
 
     def summed(self, axes: Shape) -> "Layout":
         return self._each(lambda term: term.summed(self.shape, axes), _with_ones(self.shape, axes))
@@ -200,6 +211,14 @@ class Tiles:
                     tiles.append((placed, part.sliced(inside)))
         return tiled(tuple(map(len, box)), tiles)
 
+    def flipped(self, axes: Shape) -> "Layout":
+        def mirrored(axis: int, own: range) -> range:
+            size = self.shape[axis]
+            return range(size - 1 - own[-1], size - own[0], own.step) if axis in axes else own
+
+        boxes = tuple(tuple(itertools.starmap(mirrored, enumerate(box))) for box in self.boxes)
+        return replace(self, parts=tuple(part.flipped(axes) for part in self.parts), boxes=boxes)
+
     def summed(self, axes: Shape) -> "Layout":
         tiles: list[Tile] = []
         for box, part in self.tiles:
@@ -258,6 +277,9 @@ class Rearranged:
         if box != whole(self.shape):
             raise FormedError(_OVERLAP)
         return self
+
+    def flipped(self, axes: Shape) -> "Layout":
+        raise FormedError("it is flipped, and then reshaped across the axes that a matmul takes")
 
     def summed(self, axes: Shape) -> "Layout":
         raise FormedError("it is broadcast, and then reshaped and sliced")

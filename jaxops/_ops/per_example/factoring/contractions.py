@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arguments import as_int32_ids
-from jaxops._ops.per_example.layouts import too_many
-from jaxops._ops.per_example.terms import Factor, FormedError, Shape, Term, on_any_mesh
+from jaxops._ops.per_example.factoring.layouts import too_many
+from jaxops._ops.per_example.factoring.terms import Factor, FormedError, Shape, Term, on_any_mesh
 
 
 def _require_few(tokens: int, rows: int, columns: int) -> None:

@@ -13,11 +13,11 @@ from jax import Array
 from jaxops._core.backends import Gradients, Portable, Residuals, Results
 from jaxops._core.dtypes import compute_dtype, is_float, promoted_dtype
 from jaxops._core.target import differentiating
-from jaxops._ops.per_example.cancelling import Cancelling
-from jaxops._ops.per_example.contract import ClippedSumOptions
-from jaxops._ops.per_example.gradients import Formed, InFactors, in_factors, laid_out
-from jaxops._ops.per_example.layouts import Block, blocks_of
-from jaxops._ops.per_example.scaling import Scaling, by_group
+from jaxops._ops.per_example.clipping.cancelling import Cancelling
+from jaxops._ops.per_example.clipping.contract import ClippedSumOptions
+from jaxops._ops.per_example.clipping.gradients import Formed, InFactors, in_factors, laid_out
+from jaxops._ops.per_example.clipping.scaling import Scaling, by_group
+from jaxops._ops.per_example.factoring.layouts import Block, blocks_of
 
 _SMALL_BLOCK = 2**13  # elements
 

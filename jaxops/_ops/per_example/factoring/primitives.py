@@ -15,9 +15,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.dtypes import is_float, upcast
-from jaxops._ops.per_example import sources
-from jaxops._ops.per_example.layouts import Block, Layout, Tiles, blocks_of, plus, tiled, whole
-from jaxops._ops.per_example.terms import FormedError, Shape, Term
+from jaxops._ops.per_example.factoring import contractions
+from jaxops._ops.per_example.factoring.layouts import (
+    Block,
+    Layout,
+    Tiles,
+    blocks_of,
+    plus,
+    tiled,
+    whole,
+)
+from jaxops._ops.per_example.factoring.terms import FormedError, Shape, Term
 
 _NO_FACTORS = "no matmul, convolution or lookup takes it as its weight: nothing to change"
 _PENALTY = (
@@ -54,6 +62,14 @@ class Value(NamedTuple):
 
 def _unchanged(shape: Shape, /, x: Value, *_: Value, **__: Any) -> Layout | None:
     return x.layout
+
+
+def _each_unchanged(shape: Shape, /, *arrays: Value, output: int, **_: Any) -> Layout | None:
+    return arrays[output].layout
+
+
+def _reverse(shape: Shape, /, x: Value, *, dimensions: Shape) -> Layout | None:
+    return x.layout and x.layout.flipped(tuple(map(int, dimensions)))
 
 
 def _convert(shape: Shape, /, x: Value, *, new_dtype: np.dtype, **_: Any) -> Layout | None:
@@ -189,7 +205,7 @@ def _dot(
     if not (is_float(left) and is_float(right)):
         return None
     try:
-        return Block((sources.product(left, right, dimension_numbers, precision),), shape)
+        return Block((contractions.product(left, right, dimension_numbers, precision),), shape)
     except FormedError:
         # A weight that is itself a product, as in LoRA, can take the other matrix into a factor.
         (own, theirs), (shared, _) = dimension_numbers
@@ -207,7 +223,7 @@ def _convolve(shape: Shape, /, image: Value, grad: Value, **params: Any) -> Layo
     arrays = jnp.asarray(image.array), jnp.asarray(grad.array)
     if not all(map(is_float, arrays)):
         return None
-    return Block((sources.convolution(shape, *arrays, **params),), shape)
+    return Block((contractions.convolution(shape, *arrays, **params),), shape)
 
 
 def _scatter_add(
@@ -220,7 +236,9 @@ def _scatter_add(
     if rows.is_zero:
         return table.layout
     arrays = jnp.asarray(indices.array), jnp.asarray(rows.array)
-    term = sources.lookup(shape, *arrays, params["dimension_numbers"], params["mode"] == modes.CLIP)
+    term = contractions.lookup(
+        shape, *arrays, params["dimension_numbers"], params["mode"] == modes.CLIP
+    )
     if reason := Block((term,), shape).why_formed():
         raise FormedError(reason)
     return plus(table.layout, Block((term,), shape))
@@ -242,6 +260,7 @@ MOVES: dict[str, Rule] = {
     "transpose": _transpose,
     "reshape": _reshape,
     "squeeze": _reshaped,
+    "rev": _reverse,
     "broadcast_in_dim": _broadcast,
     "convert_element_type": _convert,
     "slice": _slice,
@@ -266,6 +285,7 @@ RULES: dict[str, Rule] = {
     "dot_general": _dot,
     "conv_general_dilated": _convolve,
     "dynamic_update_slice": _update_slice,
+    **dict.fromkeys(["device_put", "optimization_barrier"], _each_unchanged),
     "neg": _negate,
     "mul": _multiply,
     "div": _divide,

@@ -21,12 +21,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.sharding import vary_alike
+from jaxops._core.steering import after
 from jaxops._core.sums import has_accumulator, to_accumulator
 from jaxops._core.target import current_target
 from jaxops._numerics.floats import scale_of
-from jaxops._ops.per_example.gradients import Formed, InFactors
-from jaxops._ops.per_example.grams import Measures, measure
-from jaxops._ops.per_example.scaling import Scaling, along, by_group, joint_norms
+from jaxops._ops.per_example.clipping.gradients import Formed, InFactors
+from jaxops._ops.per_example.clipping.grams import Measures, measure
+from jaxops._ops.per_example.clipping.scaling import Scaling, along, by_group, joint_norms
 
 # The norm is off by no more than the ceiling is above it, so an example keeps at least 0.995.
 _LEAST_SHARE_KEPT = 0.9975
@@ -166,8 +167,8 @@ class Cancelling:
             )
             formed, each = [], [jnp.zeros((), units.dtype)]
             for part, group in zip(parts, self.groups, strict=True):
-                # No norm is negative. But each part now waits for the last, so few are held.
-                formed.append(part.formed(jnp.where(each[-1] < 0, 0, units[0, group])))
+                # Each part waits for the last, so few are held.
+                formed.append(part.formed(after(each[-1], units[0, group])))
                 each.append(Formed(formed[-1].reshape(1, 1, -1)).norms(units.dtype)[0])
             own = by_group(jnp.stack(each[1:])[None], self.groups, len(self.bounds)) * units
             ceilings = joint_norms(others, own if is_held else before)
