@@ -103,24 +103,35 @@ def models(results: ModelResults) -> str:
     return f"Pairs are jaxops / plain JAX.\n\n{table(headings, rows)}"
 
 
+def _draw_bars(axes: Any, ratios: list[float], color: str, label: str) -> None:
+    """The figures stand in a column beside the bars, where nothing can cover them."""
+    axes.barh(range(len(ratios)), ratios, color=color, label=OURS)
+    axes.axvline(1, color="black", linewidth=1, label=PLAIN)
+    for row, ratio in enumerate(ratios):
+        axes.text(1.02, row, f"{ratio:.2f}x", transform=axes.get_yaxis_transform(), va="center")
+    axes.set_xlabel(label)
+    axes.margins(y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def draw_chart(results: Results | ModelResults, device: str, path: Path) -> None:
+    """Speed, and for whole models their temporary memory too."""
     from matplotlib.figure import Figure
 
     groups = sorted(_by_name(results).items(), key=lambda item: _ratio(item[1], PLAIN, OURS))
-    figure = Figure(figsize=(8, 1.2 + 0.27 * len(groups)), layout="constrained")
-    axes = figure.subplots()
-    places = range(len(groups))
+    has_memory = isinstance(results[0][0], Model)
+    figure = Figure(figsize=(9, 1.3 + 0.27 * len(groups)), layout="constrained")
+    speed, *others = figure.subplots(1, 1 + has_memory, sharey=True, squeeze=False)[0]
     speed_ups = [_ratio(shapes, PLAIN, OURS) for _, shapes in groups]
-    bars = axes.barh(places, speed_ups, color="#2a6f97", label=OURS)
-    axes.bar_label(bars, [f"{speed_up:.1f}x" for speed_up in speed_ups], padding=6)
+    _draw_bars(speed, speed_ups, "#2a6f97", "Speed over plain JAX (higher is better)")
+    for memory in others:
+        shares = [each[OURS].temporary / max(each[PLAIN].temporary, 1) for _, (each, *_) in groups]
+        _draw_bars(memory, shares, "#6a994e", "Temporary memory over plain JAX (lower is better)")
     rivals = [(_ratio(s, PLAIN, TORCH), i) for i, (_, s) in enumerate(groups) if _has_torch(s)]
     if rivals:
         ratios, rows = zip(*rivals, strict=True)
-        axes.scatter(ratios, rows, color="#f4a261", s=22, zorder=3, label=TORCH)
-    axes.axvline(1, color="black", linewidth=1, label=PLAIN)
-    axes.set_yticks(places, [name for name, _ in groups])
-    axes.set_xlabel(f"Speed over plain JAX: float32, forward plus backward\n{device}")
-    axes.margins(x=0.1, y=0.01)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+        speed.scatter(ratios, rows, color="#f4a261", s=22, zorder=3, label=TORCH)
+        speed.legend(loc="lower right", frameon=False)
+    speed.set_yticks(range(len(groups)), [name for name, _ in groups])
+    figure.suptitle(f"Forward plus backward in float32. {device}", fontsize="medium")
     figure.savefig(path, dpi=110)

@@ -1,4 +1,4 @@
-"""JAX ops with explicit backward ("bp") ops: right at the edges, and fast on CPUs."""
+"""JAX ops with explicit backward ("bp") ops: right at the edges, and fast."""
 
 from jaxops._core.native import has_native_kernels
 from jaxops._ops.clip.api import (
@@ -99,7 +99,7 @@ from jaxops._ops.segment.api import (
 )
 from jaxops._ops.state_space.api import selective_scan, selective_scan_bp
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ClippedGrad",

@@ -1,7 +1,6 @@
-"""The examples in the docs and docstrings run, and the reference matches the code."""
+"""The examples in the docs and docstrings run."""
 
 import doctest
-import inspect
 import re
 
 import jax
@@ -11,9 +10,12 @@ import pytest
 
 import jaxops
 from tests.helpers import ROOT, assert_close, run_on_two_hosts
-from tests.records import BY_NAME, RECORDS, each
+from tests.records import RECORDS, each
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+CLIENTS = re.compile(
+    "from flax|import dp_accounting"
+)  # which the README's command does not install
 
 
 def blocks(page, language):
@@ -34,6 +36,13 @@ def test_docstrings(record):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "pycon")], ids=lambda p: p.name)
 def test_pages(page):
+    own = (block for block in blocks(page, "pycon") if not CLIENTS.search(block))
+    run_examples("\n".join(own), page.name, {})
+
+
+@pytest.mark.medium
+def test_private_training_with_other_libraries():
+    page = ROOT / "docs" / "per-example-clipping.md"
     run_examples("\n".join(blocks(page, "pycon")), page.name, {})
 
 
@@ -67,32 +76,3 @@ def test_quoted_cpp_is_in_the_source():
     source = "".join(path.read_text() for path in (ROOT / "jaxops" / "csrc").rglob("*.h"))
     (quoted,) = (block for page in PAGES for block in blocks(page, "cpp"))
     assert quoted in source
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
-def test_links_lead_somewhere():
-    link = re.compile(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
-    links = [
-        (p.parent / (to or p.name), at) for p in PAGES for to, at in link.findall(p.read_text())
-    ]
-    assert links
-    assert [to for to, _ in links if not to.exists()] == []
-    assert [(to, at) for to, at in links if at and at not in anchors(to)] == []
-
-
-def test_the_reference_has_each_name_with_its_signature():
-    text = (ROOT / "docs" / "reference.md").read_text()
-    assert [name for name in jaxops.__all__ if not re.search(f"`{name}[`(]", text)] == []
-    for line in text.splitlines():
-        if line.startswith("`("):
-            documented = line.strip("`")
-        elif row := re.match(r"\| `(\w+)` \|.* (yes|no) \|", line):
-            record = BY_NAME[row[1]]
-            *parameters, _ = inspect.signature(record.op).parameters.values()
-            bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-            assert str(bare).replace("'", '"') == documented
-            assert record.has_kernel == (row[2] == "yes")

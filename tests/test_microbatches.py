@@ -41,7 +41,7 @@ def small_microbatches(monkeypatch):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the sizes are a CPU's")
 @pytest.mark.parametrize(("tokens", "size"), [(16, 64), (128, 8), (512, 2), (2048, 1)])
 def test_a_microbatch_has_about_as_many_tokens_whatever_the_batch(tokens, size):
-    for examples in (100, 1000):
+    for examples in (128, 1280):
         assert chosen_size(deep, floats(12, 1024, 1024), floats(examples, tokens, 1024)) == size
 
 
@@ -65,7 +65,7 @@ def test_the_chosen_size_gives_the_same_result(examples, small_microbatches):
 def test_each_platform_gets_its_own_size(small_microbatches):
     traced = jax.jit(jaxops.clipped_grad(deep, 1.0)).trace(floats(2, 24, 24), floats(64, 1, 24))
     for platform, size in {"cpu": 4, "cuda": 8}.items():
-        text = traced.lower(lowering_platforms=[platform]).as_text()
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert set(re.findall(r"tensor<([48])x1x24xf32>", text)) == {str(size)}
 
 
@@ -114,13 +114,19 @@ def convolved(window, image):
 
 @on_a_cpu
 def test_convolutions_in_the_loop_have_their_channels_last():
-    arrays = normal(3, 2, 3, 3), normal(4, 2, 6, 6)
+    arrays = normal(3, 2, 3, 3), normal(4, 2, 8, 8)
     step = jax.jit(jaxops.clipped_grad(convolved, 1.0, microbatch_size=2))
     orders = re.findall(
         r"convolution\(.*dim_numbers = (\S.*?->\[.*?\])", step.lower(*arrays).as_text()
     )
     assert set(orders) == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
     assert_matches_vmap(convolved, *arrays, microbatch_size=2)
+
+
+@medium
+@pytest.mark.parametrize("size", [8, 9], ids=["by patches", "by a convolution"])
+def test_a_formed_filter_on_both_sides_of_the_size_of_its_patches(size):
+    assert_matches_vmap(convolved, normal(4, 2, 3, 3), normal(3, 2, size, 8))
 
 
 @medium

@@ -5,6 +5,12 @@ Given all slots but one, its gradient in that *open* slot is a linear map. With 
 is the tangent or the bp op. To transpose is to open another slot, and to differentiate in `x` is
 to add one. The directions can change places, so every map is the tangent or the bp op under forward
 mode, and each sum in it is one that a rule wrote.
+
+An op that is linear in each of two operands, such as `gather_dot`, needs no forward mode. Its
+second derivative is its first with the direction in place of the operands, on the same kernels.
+
+The form also records each `vmap`. The gradient of a shared array stays in float32 or wider until
+the examples, and any devices, have been added.
 """
 
 import dataclasses

@@ -1,4 +1,10 @@
-"""Complex data as pairs of real numbers, along a new last axis. Real data passes as it is."""
+"""Complex data as pairs of real and imaginary parts, along a new last axis. Real data stays.
+
+Most rules never see a complex number: `Op.on_complex` runs the real op on pairs. JAX differentiates
+the splitting and the joining, so the gradients follow its convention. Only the recurrence
+multiplies complex numbers, and takes them as they are. So does `gather`, which would otherwise copy
+its table.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax

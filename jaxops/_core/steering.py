@@ -1,6 +1,23 @@
 """Forms that compute nothing new, and steer XLA away from a copy, a gather or a slow loop.
 
-`recomputing.py` has `computed_once`, and `sums.py` those that guard a sum.
+These other workarounds for XLA live beside the arithmetic that they guard:
+
+| What XLA does | Remedy | Where |
+| Rounds a cheap input anew in each pass | `recomputing.computed_once` | Everywhere |
+| Skips the rounding of an input to a half type | `dtypes.upcast_as_stored` | Everywhere |
+| Merges scalar factors out of range | `sums.opaque_product` | But for a CPU from 0.12 |
+| Scatters in the type of the data | `sums.to_accumulator` | A CPU or GPU |
+| Is slow at a float64 sum fused with its rounding | `sums.unfused_sum` | A CPU from 0.12 |
+| Skips NaN in an extreme of 4096 elements | `Groups.with_nans` | A CPU before 0.12.1 |
+| Copies a half table to scatter into it | The kernel, in `graph/cpu.py` | A CPU before 0.12 |
+| Regroups the factors of a window | A second use, in `state_space/xla.py` | A CPU |
+| Transposes states in each trip of a loop | Flat states, in `state_space/xla.py` | One device |
+| Writes out what a scan's passes share | `scan_axis.Passes` | Everywhere |
+| Writes out a cheap array that passes share | `floats.unshared` | A GPU |
+| Writes out float64 arrays for a `cumsum` | `ScanAxis.running_sum` | A GPU |
+| Holds a whole float64 table of sums by id | Blocks, in `segment_sums.py` | A GPU |
+| Has no all-reduce for extended numbers | Sums of exponents, in `products.py` | Several devices |
+| Refuses to bitcast float64 | `floats.mantissa_and_exponent` | A TPU |
 """
 
 from collections.abc import Callable
@@ -68,15 +85,7 @@ def with_channels_last(convolution: Primitive, image: Array, window: Array, **pa
     spec = (0, last, *range(1, last))
     numbers = lax.ConvDimensionNumbers(spec, (last, last - 1, *range(last - 1)), spec)
 
-    def as_given(image: Array, window: Array) -> Array:
-        return convolution.bind(image, window, **params)
-
-    def reordered(image: Array, window: Array) -> Array:
-        image = lax.transpose(image, (samples, *places, inputs))
-        window = lax.transpose(window, (*taps, own_inputs, outputs))
-        y = convolution.bind(image, window, **params | {"dimension_numbers": numbers})
-        return lax.transpose(y, np.argsort([result[0], *result[2:], result[1]]).tolist())
-
-    if params["dimension_numbers"] == numbers or params.get("out_sharding") is not None:
-        return as_given(image, window)
-    return lax.platform_dependent(image, window, cpu=reordered, default=as_given)
+    image = lax.transpose(image, (samples, *places, inputs))
+    window = lax.transpose(window, (*taps, own_inputs, outputs))
+    y = convolution.bind(image, window, **params | {"dimension_numbers": numbers})
+    return lax.transpose(y, np.argsort([result[0], *result[2:], result[1]]).tolist())

@@ -1,6 +1,10 @@
 """What a rule is being traced for, which decides the form that it takes.
 
 Rules do not branch on their data: that stops fusion, and makes each device wait for the others.
+
+Lowering learns the target from three thinly documented attributes of JAX: `platforms`,
+`axis_context` and `lowering_parameters.for_export`. The offload, sharding and export tests would
+show a change in them.
 """
 
 import contextlib

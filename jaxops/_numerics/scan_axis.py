@@ -3,12 +3,15 @@
 A long sequence is cut into blocks. One pass takes each block's total, those are scanned, and
 another pass steps through each block from what came before it. XLA would write out whatever two
 passes share, so a rule only describes its sequences, and each pass computes them for itself.
+
+A block has eight steps, or four on a CPU. A sequence of under 64 steps, or in a rule that is
+differentiated, has blocks of one step, which compile faster. `prefixes.py` scans the totals.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -54,9 +57,25 @@ def zipped(*sequences: Steps[Any]) -> Steps[Any]:
     return lambda turn: list(zip(*(x(turn) for x in sequences), strict=True))
 
 
-@dataclasses.dataclass(frozen=True)
+class Passes:
+    """Numbers a rule's passes. Pass `n` reads its operands behind `n + 1` barriers.
+
+    XLA merges passes that have one number, and writes out what they share. A forward and a backward
+    rule both start with pass 0, which finds the blocks' totals and should be merged. A pass that
+    writes results gets an odd number, so it is never merged with one that finds totals.
+    """
+
+    def __init__(self) -> None:
+        self._begun = 0
+
+    def begin(self, writes: bool) -> int:
+        self._begun += 1
+        return 2 * (self._begun - 1) + (1 if writes else 0)
+
+
+@dataclasses.dataclass(eq=False)
 class ScanAxis:
-    """The sequences along one axis of an array, in one direction."""
+    """The sequences along one axis of an array, in one direction. Its copies share its `passes`."""
 
     axis: int
     length: int
@@ -64,7 +83,7 @@ class ScanAxis:
     # Cuts the sequences: True at the lowest index of each piece. It has the arrays' rank.
     boundaries: Array | None = None
     block: int = 1
-    turns: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    passes: Passes = dataclasses.field(default_factory=Passes)
 
     def in_blocks(self) -> "ScanAxis":
         """With blocks of the size that suits the target."""
@@ -110,7 +129,7 @@ class ScanAxis:
 
     def places(self, steps: Steps[Tree]) -> list[Tree]:
         """The elements at each place of a block, from a pass of their own."""
-        return steps(self._turn(writes=True))
+        return steps(self._begin_pass(writes=True))
 
     def stacked(self, places: Sequence[Array]) -> Array:
         if len(places) == 1:
@@ -169,7 +188,7 @@ class ScanAxis:
     ) -> tuple[Tree, Tree]:
         """The total of what comes before each block, and the block's own."""
         combine = jax.jit(combine)
-        totals = functools.reduce(combine, self._in_order(steps(self._turn(writes=False))))
+        totals = functools.reduce(combine, self._in_order(steps(self._begin_pass(writes=False))))
         totals = self._own(totals, 0)
         carries = Prefixes(combine, identity, self.axis, self.reverse).before(totals)
         return carries if start is None else combine(start, carries), totals
@@ -192,9 +211,8 @@ class ScanAxis:
 
         return scanned
 
-    def _turn(self, writes: bool) -> int:
-        """Of a forward and a backward rule, only the first passes are alike. XLA merges those."""
-        return 2 * next(self.turns) + writes if self.block > 1 else 0
+    def _begin_pass(self, writes: bool) -> int:
+        return self.passes.begin(writes) if self.block > 1 else 0
 
     def _own(self, arrays: Tree, turn: int) -> Tree:
         """`arrays`, behind a different number of barriers for each pass."""

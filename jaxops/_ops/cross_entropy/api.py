@@ -71,9 +71,11 @@ class LinearCrossEntropy(Op[CrossEntropyOptions]):
         w: A matrix of shape `(features, classes)`. Pass a tied table as `table.T`.
         labels: Each token's class, of shape `(...)`. A negative one is padding, and takes no time.
             One that is too large is refused, or gives NaN if it or its weight is traced.
-        b: A bias for each class, or None. `-inf` rules a class out, as if it were not there.
+        b: A bias for each class, or None. `-inf` rules a class out, as if it were not there. It
+            stays out under a cap, and gets none of the smoothing.
         weights: A factor for each token's loss, with the shape of `labels`, or None. A token of
-            zero weight adds nothing, even if its label is ruled out or too large.
+            zero weight adds nothing, even if its label is ruled out or too large. With a label that
+            is too large, its statistics are those of padding.
         reduction: "none" for each token's loss times its weight, "sum" for their sum, or "mean"
             for that over the total magnitude of the real tokens' weights. With no weight, the mean
             is zero.
@@ -216,9 +218,19 @@ linear_cross_entropy = LinearCrossEntropy(
     "linear_cross_entropy",
     """The cross-entropy of the logits `x @ w + b`, which it never holds all at once.
 
-    For logits `z`, a token's loss is `logsumexp(z) - z[label]`. The logits and the sums are float32
-    or wider, and a confident token keeps its small loss and gradient. Half-precision `x` and `w`
-    are multiplied in their own type, at the `jax.default_matmul_precision` in force at the call.
+    For each token, with `s` for `label_smoothing`:
+
+        z    = soft_cap * tanh((x @ w + b) / soft_cap) / temperature
+        lse  = logsumexp(z)
+        loss = lse - (1 - s) * z[label] - s * mean(z) + z_loss * lse**2
+
+    The logits and the sums are float32 or wider, and a confident token keeps its small loss and
+    gradient. If `x` and `w` have one half type, the matmuls are in that type, and the gradient of
+    the logits is rounded to it. They honour the `jax.default_matmul_precision` at the call.
+
+    With its gradient, a mean or a sum takes three matmuls, as the dense form does. It takes a
+    fourth under `reduction="none"`, under a `vmap` that shares `w`, or if a statistic has a
+    gradient. So pass the whole batch, and give `weights` where you would multiply each loss.
 
     Example:
         >>> x, w = jnp.bfloat16([[1.0], [jnp.nan]]), jnp.bfloat16([[30.0, 10.0]])

@@ -1,1 +1,1 @@
-"""Dot products and the dense layer. They have no kernel."""
+"""Dot products and the dense layer."""

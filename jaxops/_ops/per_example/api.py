@@ -128,6 +128,7 @@ class ClippedStep:
         self.__name__ = check.op
 
     def __call__(self, params: Any, *batch: Any, where: ArrayLike | None = None) -> Any:
+        """A `ClippedGrad` for the examples that `where` keeps. With `has_aux`, that and `aux`."""
         params, checked = (
             arguments.checked_parameters(params),
             Batch.checked(batch, self._is_mapped),

@@ -66,13 +66,14 @@ def _without_carries(eqn: JaxprEqn, body: Any, shared: list[Any]) -> list[Any]:
 
 
 def _products(eqn: JaxprEqn) -> int:
-    shapes = [getattr(var.aval, "shape", ()) for var in eqn.invars]
+    shapes: list[Any] = [getattr(var.aval, "shape", ()) for var in eqn.invars]
     if eqn.primitive.name == "dot_general":
         (summed, _), _ = eqn.params["dimension_numbers"]
         return _size(eqn.outvars[0]) * math.prod(shapes[0][axis] for axis in summed)
     if eqn.primitive.name == "conv_general_dilated":
-        window = (shapes[1][axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:])
-        return _size(eqn.outvars[0]) * math.prod(window)
+        outputs, *window = (shapes[1][axis] for axis in eqn.params["dimension_numbers"].rhs_spec)
+        products = _size(eqn.outvars[0]) * math.prod(window)
+        return products + _PER_ELEMENT * products // jax.core.max_dim(outputs, 1)  # and its patches
     if getattr(eqn.params.get("paths"), "name", "") == "linear_cross_entropy":
         return math.prod(shapes[1]) * shapes[0][-1]
     return 0

@@ -1,7 +1,10 @@
 """The portable path of the selective scan, which never holds all the states.
 
 A scan finds the state before each block of steps. A loop then takes a chunk of blocks at a time,
-steps through them side by side, and sums their states into the results.
+steps through them side by side, and sums their states into the results. The gradient of the
+states is the same scan, run backwards. That of `a` is summed within each block as it steps, and
+over the blocks after the loop. Gates are multiplied by adding their exponents, and their product is
+applied in two halves, since the whole might be out of range.
 """
 
 import functools

@@ -41,6 +41,11 @@ Clipped = tuple[list[Array], Array, Array]  # the parts' sums, the norms and the
 _Rounds = tuple[Array, Array, list[Array], Array]
 
 
+def _rounded_up(norms: Array) -> Array:
+    """By more than the norm and the scaling of a formed gradient round."""
+    return norms * (1 + 2 * float(jnp.finfo(norms.dtype).eps))
+
+
 @dataclasses.dataclass(frozen=True)
 class Cancelling:
     parts: Sequence[InFactors]
@@ -144,7 +149,7 @@ class Cancelling:
             sums = self._sums(ceilings, is_summed)
         sums, norms = lax.cond(in_doubt.any(), add_as_formed, lambda xs: (xs, measures.norms), sums)
         norms = self._norms(norms)
-        return sums, norms, jnp.where(in_doubt[:, None], norms, ceilings)
+        return sums, norms, jnp.where(in_doubt[:, None], _rounded_up(norms), ceilings)
 
     def _add_as_formed(
         self, measures: Measures, chosen: Array, sums: list[Array]
@@ -171,7 +176,7 @@ class Cancelling:
                 formed.append(part.formed(after(each[-1], units[0, group])))
                 each.append(Formed(formed[-1].reshape(1, 1, -1)).norms(units.dtype)[0])
             own = by_group(jnp.stack(each[1:])[None], self.groups, len(self.bounds)) * units
-            ceilings = joint_norms(others, own if is_held else before)
+            ceilings = _rounded_up(joint_norms(others, own if is_held else before))
             is_own, is_done = numbers == number, is_measured | is_held
             is_added = (is_own & self.where).any(keepdims=True) & is_done
             factors = Scaling.of(ceilings, self.bounds, is_added).apply(units)[0]

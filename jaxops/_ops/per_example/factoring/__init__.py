@@ -9,4 +9,5 @@ the traced gradient one equation at a time, and notes for each array how it coul
   gradient, and gives `explain.py` the reason.
 - `layouts.py`: a parameter that is sliced or joined has its terms in blocks.
 - `loops.py`: a scan stacks the factors of its steps.
+- `convolutions.py`: a CPU runs convolutions in other forms than JAX gives them.
 """

@@ -53,6 +53,7 @@ def convolution(
     feature_group_count: int,
     batch_group_count: int,
     precision: Any,
+    is_kept: bool = True,
     **_: Any,
 ) -> Term:
     """The convolution that gives a filter's gradient. Its tokens are the places of the filter."""
@@ -60,7 +61,8 @@ def convolution(
     inputs, outputs, *taps = (shape[axis] for axis in result_spec)
     samples, *places = (grad.shape[axis] for axis in grad_spec[1:])
     groups, tokens = feature_group_count * batch_group_count, samples * math.prod(places)
-    _require_few(tokens, inputs * math.prod(taps), outputs // groups)
+    if is_kept:
+        _require_few(tokens, inputs * math.prod(taps), outputs // groups)
 
     def patches(x: Array) -> Array:
         """As `(groups, samples, *places, inputs, *taps)`."""

@@ -16,8 +16,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun,
 
 from jaxops._core.dtypes import is_complex, is_float
 from jaxops._core.paths import Paths
-from jaxops._core.steering import with_channels_last
 from jaxops._ops.per_example.factoring.collectives import refuse_collectives
+from jaxops._ops.per_example.factoring.convolutions import convolved
 from jaxops._ops.per_example.factoring.layouts import VECTOR, Layout, Tiles, blocks_of, too_many
 from jaxops._ops.per_example.factoring.loops import run_scan
 from jaxops._ops.per_example.factoring.primitives import MOVES, RULES, SUMS, Value
@@ -139,7 +139,7 @@ def _is_output_layer_with_factors(eqn: JaxprEqn) -> bool:
 
 def _bind(jaxpr: Jaxpr, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Array]:
     if eqn.primitive.name == _CONVOLUTION:
-        return [with_channels_last(eqn.primitive, *(x.array for x in operands), **eqn.params)]
+        return [convolved(eqn, *operands)]
     given = {
         v: x.array for v, x in zip(eqn.invars, operands, strict=True) if not isinstance(v, Literal)
     }
