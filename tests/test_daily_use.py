@@ -26,6 +26,9 @@ def test_pickles_by_name_and_shows_help(name):
     function = getattr(jaxops, name)
     assert pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is function
     assert pickle.dumps(function, protocol=0).startswith(f"cjaxops\n{name}\n".encode())
+    if isinstance(function, type):
+        assert all(f"{field}: " in function.__doc__ for field in function._fields)
+        return
     page = pydoc.render_doc(function, renderer=pydoc.plaintext)
     assert re.search(rf"^{name}\([^:|]*\)", page, re.MULTILINE)  # with no annotation
     assert function.__doc__.splitlines()[0] in page

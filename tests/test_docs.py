@@ -13,9 +13,8 @@ from tests.helpers import ROOT, assert_close, run_on_two_hosts
 from tests.records import RECORDS, each
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-CLIENTS = re.compile(
-    "from flax|import dp_accounting"
-)  # which the README's command does not install
+# The README's command does not install these.
+CLIENTS = re.compile("from flax|import dp_accounting")
 
 
 def blocks(page, language):

@@ -33,7 +33,7 @@ def chosen_size(loss, *arrays, **options):
 @pytest.fixture
 def small_microbatches(monkeypatch):
     """Four examples of one token on a CPU, and eight on other devices."""
-    for name, value in {"_USES_ON_CPU": 16, "_USES_ON_ACCELERATOR": 32}.items():
+    for name, value in {"_USES_ON_CPU": 24, "_USES_ON_ACCELERATOR": 48}.items():
         monkeypatch.setattr(microbatches, name, value)
         monkeypatch.setattr(microbatches, name.replace("USES", "LEAST"), 0)
 

@@ -71,7 +71,8 @@ def check(record, sample, dtype):
 
 def test_every_public_name_has_a_record():
     names = {r.name for r in RECORDS} | {f"{r.name}_bp" for r in WITH_BP}
-    assert set(jaxops.__all__) == names | {"clipped_grad", "has_native_kernels"}
+    others = {"clipped_grad", "has_native_kernels", "ClippedGrad", "TokenStats"}
+    assert set(jaxops.__all__) == names | others
 
 
 def test_every_class_of_op_has_one_representative():

@@ -147,8 +147,8 @@ class Op(jax.custom_vjp, Generic[Options]):
         # The derivative of any one of them reads them all.
         leaves, tree = jax.tree.flatten(request.operands)
         chosen = [_is_abstract(x) and is_inexact(x) and not is_refused(x) for x in leaves]
-        steady = pinned(pick(leaves, chosen), is_differentiated)
-        return jax.tree.unflatten(tree, put(leaves, chosen, steady))
+        whole = [without_deferred_sums(self.name, x) for x in pick(leaves, chosen)]
+        return jax.tree.unflatten(tree, put(leaves, chosen, pinned(whole, is_differentiated)))
 
     def on_complex(self, run: Callable[..., Any], options: Options, *operands: Any) -> Any:
         """The op on complex data, given `run(options, *operands)` for the data that its rules take.

@@ -181,15 +181,13 @@ class Segments:
         # A GPU adds float32 four at a time. But one by one, that would stall at 2**24.
         rows = self.ids.shape[0]
         is_exact = not jax.export.is_symbolic_dim(rows) and rows <= 1 << 24
-        return self._scatter("add", chosen.astype(np.float32 if is_exact else np.int32), 0).astype(
-            dtype
-        )
+        counts = self._scatter("add", chosen.astype(np.float32 if is_exact else np.int32), 0)
+        return _kept_apart(counts).astype(dtype)
 
     def sum(self, x: Array) -> Array:
         wide = to_accumulator(x)
-        return segment_sums(wide, self.ids, self.num_segments, self.rounding, self.order).astype(
-            x.dtype
-        )
+        sums = segment_sums(wide, self.ids, self.num_segments, self.rounding, self.order)
+        return sums.astype(x.dtype)
 
     def sums(self, *arrays: Array) -> Sequence[Array]:
         """The sum of each, in float64 where there is that."""
@@ -236,6 +234,11 @@ class Segments:
         order, _, runs = self._sorted()
         others = _product_of_others(runs, self.keep(x, 1)[order], self.keep(factor)[order])
         return others[jnp.zeros_like(order).at[order].set(lax.iota(np.int32, order.shape[0]))]
+
+
+def _kept_apart(counts: Array) -> Array:
+    """XLA would start the scatter from what is added to it, and so round `tiny + (count - 1)`."""
+    return jnp.floor(counts)
 
 
 def _for_spreading(values: Array) -> Array:

@@ -46,9 +46,8 @@ def _multiplications(jaxpr: Any, weights: Collection[Any], seeds: Collection[Any
                 own = [
                     inner for inner, outer in pairs if isinstance(outer, Var) and outer in shared
                 ]
-                total += _multiplications(body, _without_carries(eqn, body, own)) * eqn.params.get(
-                    "length", 1
-                )
+                trips = eqn.params.get("length", 1)
+                total += trips * _multiplications(body, _without_carries(eqn, body, own))
         elif eqn.outvars:
             total += _products(eqn) + _PER_ELEMENT * _size(eqn.outvars[0])
     return total
