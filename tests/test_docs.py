@@ -40,9 +40,11 @@ def test_pages(page):
 
 
 @pytest.mark.medium
-def test_private_training_with_other_libraries():
+@pytest.mark.parametrize(("client", "other"), [("dp_accounting", "nnx"), ("flax.nnx", "dp_acc")])
+def test_private_training_with_other_libraries(client, other):
+    pytest.importorskip(client, exc_type=ImportError)  # NNX often lags behind the newest JAX
     page = ROOT / "docs" / "per-example-clipping.md"
-    run_examples("\n".join(blocks(page, "pycon")), page.name, {})
+    run_examples("\n".join(x for x in blocks(page, "pycon") if other not in x), page.name, {})
 
 
 @pytest.mark.medium

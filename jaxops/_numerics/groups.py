@@ -238,7 +238,7 @@ class Segments:
 
 def _kept_apart(counts: Array) -> Array:
     """XLA would start the scatter from what is added to it, and so round `tiny + (count - 1)`."""
-    return jnp.floor(counts)
+    return jnp.abs(counts)
 
 
 def _for_spreading(values: Array) -> Array:
