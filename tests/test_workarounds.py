@@ -145,6 +145,31 @@ def test_a_cross_entropy_holds_one_array_of_logits_and_no_second_gradient():
 
 
 @pytest.mark.skipif(xla_may_be_before(0, 12), reason="this XLA is no slower for the fusion")
+def test_one_chunk_of_logits_with_a_bias_takes_no_more_than_the_dense_loss():
+    if xla_may_be_before(0, 11, 2):
+        pytest.skip("this XLA fuses across a barrier")
+
+    def dense(x, w, labels, b):
+        return -jnp.take_along_axis(jax.nn.log_softmax(x @ w + b), labels[..., None], -1).mean()
+
+    def memory(loss):
+        step = jax.grad(lambda x, w, b, labels: loss(x, w, labels, b=b), (0, 1, 2))
+        arrays = [np.zeros(shape, "f") for shape in [(8, 128, 32), (32, 1024), 1024]]
+        return (
+            optimised(step, *arrays, np.zeros((8, 128), "i")).memory_analysis().temp_size_in_bytes
+        )
+
+    assert memory(jaxops.linear_cross_entropy) < 1.05 * memory(dense)
+
+
+def test_a_dense_layer_does_not_compute_its_input_again():
+    def loss(w, x):
+        return jnp.square(jaxops.xw_plus_b(jnp.floor(x), w)).sum()
+
+    program = optimised(jax.grad(loss), np.zeros((128, 64), "f"), np.zeros((8, 16, 128), "f"))
+    assert program.as_text().count(" floor(") == 1
+
+
 def test_a_long_float64_sum_is_not_fused_with_its_rounding():
     def distances(a):
         return jaxops.reduce_sum((a[:, None] - a[None]) ** 2, -1)

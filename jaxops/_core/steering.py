@@ -8,6 +8,7 @@ These other workarounds for XLA live beside the arithmetic that they guard:
 | Merges scalar factors out of range | `sums.opaque_product` | But for a CPU from 0.12 |
 | Scatters in the type of the data | `sums.to_accumulator` | A CPU or GPU |
 | Is slow at a float64 sum fused with its rounding | `sums.unfused_sum` | A CPU from 0.12 |
+| Starts a scatter from what is added to it | `groups._kept_apart` | Everywhere |
 | Skips NaN in an extreme of 4096 elements | `Groups.with_nans` | A CPU before 0.12.1 |
 | Copies a half table to scatter into it | The kernel, in `graph/cpu.py` | A CPU before 0.12 |
 | Regroups the factors of a window | A second use, in `state_space/xla.py` | A CPU |
@@ -76,6 +77,12 @@ def computed_once_in_place(x: Array) -> Array:
 def unmerged(x: Array) -> Array:
     """`x` for one of two matmuls that share it. XLA would merge them, and write `x` twice."""
     return lax.optimization_barrier(x)
+
+
+def written_once(x: Array) -> Array:
+    """`x` for both a sum and a matmul. A CPU would write it out for each, in another shape."""
+    is_one_cpu = (current_target().platform, current_target().devices) == ("cpu", 1)
+    return lax.optimization_barrier(x) if is_one_cpu else x
 
 
 def with_channels_last(convolution: Primitive, image: Array, window: Array, **params: Any) -> Array:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxops._core.backends import ArrayType
-from jaxops._core.steering import overlapping_block, unsharded_along
+from jaxops._core.steering import overlapping_block, unsharded_along, written_once
 from jaxops._core.target import current_target, tracing_for
 from jaxops._numerics.floats import scale_of
 from jaxops._ops.cross_entropy.chunks import Arrays, Chunks, most_tokens
@@ -162,6 +162,8 @@ class Sweep:
             gradient = tokens.dlogits.astype(options.dtype) * (grad / unit)  # type: ignore[operator]
         if self.has_weights or tokens.dlogits is not None:
             x, gradient = (jnp.where(counts[..., None], y, 0) for y in (x, gradient))
+        if "db" in self.wanted and not totals:
+            gradient = written_once(gradient)
         rounded = gradient.astype(dtype)
         each["dlogits"] = gradient * unit if dtype == np.float16 else rounded
         if "dx" in self.wanted:

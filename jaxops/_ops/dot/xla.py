@@ -61,9 +61,10 @@ class PortableDense(Portable[DenseOptions]):
     ) -> Gradients:
         batch = list(range(grad.ndim - 1))
         dx = _matmul(options, grad, w, [grad.ndim - 1], [int(not options.transpose_b)])
-        dw = _matmul(options, x, grad, [1] if options.transpose_a else batch, batch)
+        # In JAX's own order. With `x` first, a CPU computes it again, transposed and slowly.
+        dw = _matmul(options, grad, x, batch, [1] if options.transpose_a else batch)
         db = None if b is None else upcast(grad).sum(batch)
-        return dx.T if options.transpose_a else dx, dw.T if options.transpose_b else dw, db
+        return dx.T if options.transpose_a else dx, dw if options.transpose_b else dw.T, db
 
     def tangent(
         self, options: DenseOptions, tangents: Sequence[Any], x: Array, w: Array, b: Array | None
