@@ -245,6 +245,8 @@ def graph_cases() -> Iterator[Case]:
     for op in ("gather_segment_reduce", "gather_dot"):
         for layout in [(8, 8, False), (4, 32, False), (8, 8, True), (8, 4, False)]:
             yield _attention(op, 20_000, 200_000, *layout)
+    for features in (64, 128):  # a weight for each, as in SchNet
+        yield _attention("gather_segment_reduce", 20_000, 200_000, features, 1, False)
     for width in (8, 64):
 
         def rows(rng: np.random.Generator, width: int = width) -> list[Any]:
