@@ -1,103 +1,111 @@
 """JAX ops with explicit backward ("bp") ops: right at the edges, and fast."""
 
-from jaxops._core.native import has_native_kernels
-from jaxops._ops.clip.api import (
-    clip_by_avg_norm,
-    clip_by_avg_norm_bp,
-    clip_by_global_norm,
-    clip_by_norm,
-    clip_by_norm_bp,
-    global_norm,
-)
-from jaxops._ops.cross_entropy.api import TokenStats, linear_cross_entropy, linear_cross_entropy_bp
-from jaxops._ops.dot.api import reduce_dot, reduce_dot_bp, xw_plus_b, xw_plus_b_bp
-from jaxops._ops.graph.api import (
-    gather,
-    gather_bp,
-    gather_dot,
-    gather_dot_bp,
-    gather_segment_reduce,
-    gather_segment_reduce_bp,
-)
-from jaxops._ops.per_example.api import ClippedGrad, clipped_grad
-from jaxops._ops.recurrence.api import linear_recurrence, linear_recurrence_bp
-from jaxops._ops.reduce.api import (
-    reduce_logsumexp,
-    reduce_logsumexp_bp,
-    reduce_max,
-    reduce_max_bp,
-    reduce_mean,
-    reduce_mean_bp,
-    reduce_min,
-    reduce_min_bp,
-    reduce_norm1,
-    reduce_norm1_bp,
-    reduce_norm2,
-    reduce_norm2_bp,
-    reduce_norm_max,
-    reduce_norm_max_bp,
-    reduce_prod,
-    reduce_prod_bp,
-    reduce_sqnorm,
-    reduce_sqnorm_bp,
-    reduce_stdev,
-    reduce_stdev_bp,
-    reduce_sum,
-    reduce_sum_bp,
-    reduce_variance,
-    reduce_variance_bp,
-)
-from jaxops._ops.scan.api import (
-    cumlogsumexp,
-    cumlogsumexp_bp,
-    cumprod,
-    cumprod_bp,
-    cumsum,
-    cumsum_bp,
-    segment_cumlogsumexp,
-    segment_cumlogsumexp_bp,
-    segment_cumprod,
-    segment_cumprod_bp,
-    segment_cumsum,
-    segment_cumsum_bp,
-)
-from jaxops._ops.segment.api import (
-    segment_argmax,
-    segment_argmin,
-    segment_log_softmax,
-    segment_log_softmax_bp,
-    segment_logsumexp,
-    segment_logsumexp_bp,
-    segment_max,
-    segment_max_bp,
-    segment_mean,
-    segment_mean_bp,
-    segment_min,
-    segment_min_bp,
-    segment_prod,
-    segment_prod_bp,
-    segment_softmax,
-    segment_softmax_bp,
-    segment_stdev,
-    segment_stdev_bp,
-    segment_sum,
-    segment_sum_bp,
-    segment_variance,
-    segment_variance_bp,
-    unsorted_segment_max,
-    unsorted_segment_max_bp,
-    unsorted_segment_mean,
-    unsorted_segment_mean_bp,
-    unsorted_segment_min,
-    unsorted_segment_min_bp,
-    unsorted_segment_prod,
-    unsorted_segment_prod_bp,
-    unsorted_segment_sqrt_n,
-    unsorted_segment_sqrt_n_bp,
-    unsorted_segment_sum,
-    unsorted_segment_sum_bp,
-)
-from jaxops._ops.state_space.api import selective_scan, selective_scan_bp
+import typing as _typing
+
+# Editors read __init__.pyi. Jedi would follow these imports instead, and show no docstring.
+if not _typing.TYPE_CHECKING:
+    from jaxops._core.native import has_native_kernels
+    from jaxops._ops.clip.api import (
+        clip_by_avg_norm,
+        clip_by_avg_norm_bp,
+        clip_by_global_norm,
+        clip_by_norm,
+        clip_by_norm_bp,
+        global_norm,
+    )
+    from jaxops._ops.cross_entropy.api import (
+        TokenStats,
+        linear_cross_entropy,
+        linear_cross_entropy_bp,
+    )
+    from jaxops._ops.dot.api import reduce_dot, reduce_dot_bp, xw_plus_b, xw_plus_b_bp
+    from jaxops._ops.graph.api import (
+        gather,
+        gather_bp,
+        gather_dot,
+        gather_dot_bp,
+        gather_segment_reduce,
+        gather_segment_reduce_bp,
+    )
+    from jaxops._ops.per_example.api import ClippedGrad, clipped_grad
+    from jaxops._ops.recurrence.api import linear_recurrence, linear_recurrence_bp
+    from jaxops._ops.reduce.api import (
+        reduce_logsumexp,
+        reduce_logsumexp_bp,
+        reduce_max,
+        reduce_max_bp,
+        reduce_mean,
+        reduce_mean_bp,
+        reduce_min,
+        reduce_min_bp,
+        reduce_norm1,
+        reduce_norm1_bp,
+        reduce_norm2,
+        reduce_norm2_bp,
+        reduce_norm_max,
+        reduce_norm_max_bp,
+        reduce_prod,
+        reduce_prod_bp,
+        reduce_sqnorm,
+        reduce_sqnorm_bp,
+        reduce_stdev,
+        reduce_stdev_bp,
+        reduce_sum,
+        reduce_sum_bp,
+        reduce_variance,
+        reduce_variance_bp,
+    )
+    from jaxops._ops.scan.api import (
+        cumlogsumexp,
+        cumlogsumexp_bp,
+        cumprod,
+        cumprod_bp,
+        cumsum,
+        cumsum_bp,
+        segment_cumlogsumexp,
+        segment_cumlogsumexp_bp,
+        segment_cumprod,
+        segment_cumprod_bp,
+        segment_cumsum,
+        segment_cumsum_bp,
+    )
+    from jaxops._ops.segment.api import (
+        segment_argmax,
+        segment_argmin,
+        segment_log_softmax,
+        segment_log_softmax_bp,
+        segment_logsumexp,
+        segment_logsumexp_bp,
+        segment_max,
+        segment_max_bp,
+        segment_mean,
+        segment_mean_bp,
+        segment_min,
+        segment_min_bp,
+        segment_prod,
+        segment_prod_bp,
+        segment_softmax,
+        segment_softmax_bp,
+        segment_stdev,
+        segment_stdev_bp,
+        segment_sum,
+        segment_sum_bp,
+        segment_variance,
+        segment_variance_bp,
+        unsorted_segment_max,
+        unsorted_segment_max_bp,
+        unsorted_segment_mean,
+        unsorted_segment_mean_bp,
+        unsorted_segment_min,
+        unsorted_segment_min_bp,
+        unsorted_segment_prod,
+        unsorted_segment_prod_bp,
+        unsorted_segment_sqrt_n,
+        unsorted_segment_sqrt_n_bp,
+        unsorted_segment_sum,
+        unsorted_segment_sum_bp,
+    )
+    from jaxops._ops.state_space.api import selective_scan, selective_scan_bp
 
 __version__ = "0.2.0"
 
