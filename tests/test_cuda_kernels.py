@@ -92,6 +92,14 @@ def test_each_plan_of_the_selective_scan(sizes, is_packed, x64):
     check_kernel_against_float64(BY_NAME["selective_scan"], sample)
 
 
+@pytest.mark.parametrize("shape", [(), (3,), (5, 1), (2, 1, 1), (2, 1, 3)])
+def test_an_initial_state_that_broadcasts(shape, x64):
+    rng = np.random.default_rng(0)
+    sample = Sample(**state_space(rng, (2,), 20, 5, 3), return_state=True)
+    sample = sample.replace(initial=np.asarray(rng.standard_normal(shape)))
+    check_kernel_against_float64(BY_NAME["selective_scan"], sample)
+
+
 @pytest.mark.parametrize("plan", [*list(VIEWS)[1:7], "a long row, split"])
 @pytest.mark.parametrize(("dtype", "power"), [("float32", 100), ("float64", 900)])
 def test_products_that_leave_the_range_for_half_of_a_sequence(plan, dtype, power, x64):

@@ -67,9 +67,10 @@ def _run(
     results: dict[str, ArrayType],
     **grads: Array,
 ) -> dict[str, Array]:
-    *floats, ids = operands
-    x, a, dtype = floats[0], floats[2], options.state_dtype
-    given = dict(zip(["x", "delta", "a", "b", "c", "initial"], floats, strict=True)) | grads
+    (x, delta, a, b, c, initial, ids), dtype = operands, options.state_dtype
+    if initial is not None:  # the kernels broadcast only the axes of a batch
+        initial = jnp.broadcast_to(initial, (*initial.shape[:-2], *a.shape))
+    given = {"x": x, "delta": delta, "a": a, "b": b, "c": c, "initial": initial} | grads
     arrays = {
         key: lax.broadcast_to_rank(array, x.ndim).astype(kernel_dtype(array.dtype, dtype))
         for key, array in given.items()
