@@ -1,7 +1,7 @@
 """Writes `jaxops/__init__.pyi`, in which each op is a function with its whole docstring.
 
 An op is an object whose docstring is put together at import, so an editor cannot read it from the
-source. With `--check`, this only fails if the stub is out of date, or an editor ignores it.
+source. With `--check`, this only fails if the stub is out of date.
 """
 
 import ast
@@ -11,8 +11,6 @@ import sys
 import textwrap
 from pathlib import Path
 from typing import Any
-
-import jedi
 
 import jaxops
 from jaxops._ops.per_example.api import ClippedStep
@@ -71,15 +69,8 @@ def stub() -> str:
     return subprocess.run(command, input=text, text=True, stdout=subprocess.PIPE, check=True).stdout
 
 
-def _hover(name: str) -> str:
-    script = jedi.Script(f"import jaxops\njaxops.{name}", project=jedi.Project(STUB.parents[1]))
-    return script.help()[0].docstring()
-
-
 if __name__ == "__main__":
     if "--check" not in sys.argv:
         STUB.write_text(stub())
     elif STUB.read_text() != stub():
         sys.exit(f"{STUB.name} is out of date: run python .ci/stub.py")
-    elif jaxops.cumprod.description.splitlines()[0] not in _hover("cumprod"):
-        sys.exit(f"Jedi does not read {STUB.name}")

@@ -144,11 +144,8 @@ def test_a_cross_entropy_holds_one_array_of_logits_and_no_second_gradient():
     assert program.memory_analysis().temp_size_in_bytes < 1.5 * 400 * 40_000 * 4
 
 
-@pytest.mark.skipif(xla_may_be_before(0, 12), reason="this XLA is no slower for the fusion")
+@pytest.mark.skipif(xla_may_be_before(0, 11, 2), reason="this XLA fuses across a barrier")
 def test_one_chunk_of_logits_with_a_bias_takes_no_more_than_the_dense_loss():
-    if xla_may_be_before(0, 11, 2):
-        pytest.skip("this XLA fuses across a barrier")
-
     def dense(x, w, labels, b):
         return -jnp.take_along_axis(jax.nn.log_softmax(x @ w + b), labels[..., None], -1).mean()
 
@@ -170,6 +167,7 @@ def test_a_dense_layer_does_not_compute_its_input_again():
     assert program.as_text().count(" floor(") == 1
 
 
+@pytest.mark.skipif(xla_may_be_before(0, 12), reason="this XLA is no slower for the fusion")
 def test_a_long_float64_sum_is_not_fused_with_its_rounding():
     def distances(a):
         return jaxops.reduce_sum((a[:, None] - a[None]) ** 2, -1)
