@@ -15,13 +15,15 @@ struct SliceRange {
 
   int64_t vectors() const { return ceil_div(last - first, kLanes); }
 
-  // How many vectors can move as whole rows. Unless they are pairs or triples of floats, a vector
-  // overhangs its row, so kLanes / 2 more rows must follow in the range.
+  // How many vectors can move as whole rows. A vector overhangs its row, so kLanes / 2 more rows
+  // must follow in the range. Pairs and triples of floats fit, unless an exclusive scan shifts
+  // them.
   template <class T>
   int64_t whole_vectors() const {
     if (view.length == 1) return taken * (last - first) / kLanes;
     if (view.inner > 1 || view.length > kLanes || taken == 0) return 0;
-    const int64_t overhang = sizeof(T) == 4 && view.length <= 3 ? 0 : kLanes / 2;
+    const bool fits = sizeof(T) == 4 && view.length <= 3 && taken == view.length;
+    const int64_t overhang = fits ? 0 : kLanes / 2;
     return std::max<int64_t>(last - first - overhang, 0) / kLanes;
   }
 
