@@ -81,8 +81,7 @@ def unmerged(x: Array) -> Array:
 
 def written_once(x: Array) -> Array:
     """`x` for both a sum and a matmul. A CPU would write it out for each, in another shape."""
-    is_one_cpu = (current_target().platform, current_target().devices) == ("cpu", 1)
-    return lax.optimization_barrier(x) if is_one_cpu else x
+    return lax.optimization_barrier(x) if current_target().is_one_cpu else x
 
 
 def with_channels_last(convolution: Primitive, image: Array, window: Array, **params: Any) -> Array:

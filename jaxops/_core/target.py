@@ -39,6 +39,10 @@ class Target:
         return self.platform is None and self.is_differentiated
 
     @property
+    def is_one_cpu(self) -> bool:
+        return self.platform == "cpu" and self.devices == 1
+
+    @property
     def is_gpu(self) -> bool:
         return self.platform in ("cuda", "rocm")
 

@@ -228,11 +228,8 @@ class _Layer(NamedTuple):
 
 
 def _is_wide_on_one_cpu(logits: Array) -> bool:
-    target = current_target()
     is_known = not any(map(jax.export.is_symbolic_dim, logits.shape))
-    return (
-        (target.platform, target.devices) == ("cpu", 1) and is_known and logits.shape[-1] > _BLOCK
-    )
+    return current_target().is_one_cpu and is_known and logits.shape[-1] > _BLOCK
 
 
 def _statistics(logits: Logits, peak: Array) -> Arrays:
