@@ -223,3 +223,21 @@ def test_the_norm_of_one_element(path):
     result, pull = jax.vjp(lambda x: jaxops.reduce_norm2(x[:, None], 1, implementation=path), x)
     np.testing.assert_array_equal(result, np.abs(x))
     np.testing.assert_allclose(pull(grad)[0], np.where(np.isinf(x), nan, np.sign(x) * grad), 1e-6)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_first_step_of_a_short_logsumexp_on_special_values(reverse):
+    """It takes no `exp`. The same rows, padded with -inf, take the general loop."""
+    special = [*SPECIAL, np.finfo("f").min]
+    rows = np.float32(np.meshgrid(*[special] * 3)).reshape(3, -1).T
+    padding, own = ((0, 0), (9, 0) if reverse else (0, 9)), slice(-3, None) if reverse else slice(3)
+
+    def with_gradient(x, grad):
+        options = {"reverse": reverse, "implementation": "native"}
+        return jaxops.cumlogsumexp(x, 1, **options), jaxops.cumlogsumexp_bp(x, grad, 1, **options)
+
+    value, dx = with_gradient(rows, np.ones_like(rows))
+    with np.errstate(invalid="ignore"):
+        assert_close(value, BY_NAME["cumlogsumexp"].reference(np.float64(rows), 1, reverse=reverse))
+    padded = np.pad(rows, padding, constant_values=-inf), np.pad(np.ones_like(rows), padding)
+    assert_close(dx, with_gradient(*padded)[1][:, own])

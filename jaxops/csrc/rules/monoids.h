@@ -22,6 +22,8 @@ struct Monoid {
   // The operands that have a value for each sequence. `start` and `seed` are given them.
   using SequenceInputs = Nothing;
   static constexpr bool kCarryNeedsResiduals = false;  // the gradients always do
+  // If so, `open` is a quicker `advance` for the first step, whose value is its input.
+  static constexpr bool kHasOpening = false;
   static constexpr typename M::T kIdentity = 0;
   using Number = typename M::Number;
   template <class Given>
@@ -114,6 +116,12 @@ struct RunningLogSumExp : Monoid<M> {
     return {shares.decay, shares.weight, convert<T>(sum.rest) + 1};
   }
   static X value(const State& sum) { return sum.value(); }
+  static constexpr bool kHasOpening = true;
+  static Residual open(State& sum, const X& x) {
+    const X weight = select(x >= State::kLowest, 1, zero_unless(x != x, x));
+    sum = {max(x, sum.peak), convert<double>(weight - 1)};
+    return {{0, 0}, weight, weight};
+  }
   static void join(State& sum, const State& chunk) { sum.merge(chunk); }
   template <class Step>
   static Number gain(const Residual& residual, const Step&) {

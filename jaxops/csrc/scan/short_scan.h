@@ -23,6 +23,12 @@ JAXOPS_INLINE void scan_few_steps(Count steps, const typename R::SequenceInputs&
     }
   };
   auto advance = [&, state = R::start(given)](int64_t t) mutable {
+    if constexpr (R::kHasOpening) {
+      if (t == 0) {
+        if constexpr (!kBackward) write(0, 0, step(0).x);
+        return R::open(state, step(0).x);
+      }
+    }
     const auto residual = R::advance(state, step(t));
     if constexpr (!kBackward) write(0, t, R::value(state));
     return residual;
