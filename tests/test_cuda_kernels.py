@@ -58,6 +58,22 @@ def test_each_plan_against_plain_jax_in_float64(name, plan, x64):
     )
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("view", [(1, 1_200_000, 1), (2, 40_000, 16), (2, 50_000, 11)], ids=str)
+@pytest.mark.parametrize("op", ["cumsum", "cumprod", "cumlogsumexp"])
+def test_a_split_scan_of_runs_that_end_near_its_parts_and_far_from_them(op, view, reverse, x64):
+    rng, record = np.random.default_rng(0), BY_NAME[f"segment_{op}"]
+    steps = np.arange(view[1]) + np.zeros((view[0], 1), int)
+    kinds = [rng.random(steps.shape) < share for share in (1 / 16, 1 / 3000, 0)]
+    kinds += [steps % 4096 == offset for offset in (0, 1, 4095)]
+    starts = np.choose((steps * 12 // view[1] + np.arange(view[0])[:, None]) % len(kinds), kinds)
+    data = rng.standard_normal(view)
+    if op == "cumprod":  # exact, however long the run
+        data = np.ldexp(np.sign(data), np.diff(rng.integers(4, size=view), axis=1, prepend=0))
+    sample = Sample(data=data, segment_ids=starts.cumsum(1, np.int32), axis=1, reverse=reverse)
+    check_kernel_against_float64(record, sample)
+
+
 @given(data=st.data())
 def test_any_shape_format_and_direction(data):
     sizes = st.integers(1, 5), st.integers(1, 2300), st.sampled_from([1, 2, 3, 7, 17, 33])

@@ -15,10 +15,16 @@ TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 1e-2, "float16": 2e
 # Between them they reach every variant. Each has its `reverse` and `exclusive`.
 LAYOUTS = [
     ((1, 30_000), 1, "float32", False, False),
+    ((2, 1032), 1, "bfloat16", False, False),
+    ((2, 1032), 1, "float16", True, False),
     ((3, 1001), 1, "float16", True, True),
-    ((8, 520), 1, "bfloat16", True, False),
-    ((1, 300, 11), 1, "bfloat16", False, False),
+    ((3, 1001), 1, "float16", False, False),
+    ((3, 1001), 1, "bfloat16", False, False),
+    ((2, 100, 11), 1, "bfloat16", False, False),
+    ((2, 100, 11), 1, "float32", False, False),
+    ((2, 100, 11), 1, "float32", True, False),
     ((700, 5), 1, "float32", False, False),
+    ((70, 5, 9), 1, "float32", False, False),
     ((9000, 1), 0, "float64", True, True),
 ]
 STATE_SPACES = [

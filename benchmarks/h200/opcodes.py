@@ -211,7 +211,8 @@ def _extreme(r: Registers, i: Instruction) -> None:
     if more:
         a = (a + more[0]).astype(U32 if "U32" in i.modifiers else I32)
     least, most = (np.minimum, np.maximum) if "NAN" in i.modifiers else (np.fmin, np.fmax)
-    r.put(result, np.where(r.flag(takes_least), least(a, b), most(a, b)))
+    chosen = np.where(r.flag(takes_least), least(a, b), most(a, b))
+    r.put(result, np.maximum(chosen, 0) if "RELU" in i.modifiers else chosen)
 
 
 @_meaning_of("PRMT")

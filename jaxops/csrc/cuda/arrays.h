@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuda/numbers.h"
+#include "cuda/variants.h"
 #include "runtime/view.h"
 
 namespace jaxops::gpu {
@@ -49,6 +50,7 @@ class Strides {
 
   // Whether the offset is the index times `innermost()`.
   bool is_linear() const { return rank_ <= 1; }
+  bool is_constant() const { return is_linear() && !innermost(); }
   int64_t innermost() const { return strides_[0]; }
   bool are_multiples_of(int64_t size) const {
     return std::all_of(strides_, strides_ + rank_, [size](int64_t x) { return x % size == 0; });
@@ -79,11 +81,10 @@ struct alignas(sizeof(V) * N < 16 ? sizeof(V) * N : 16) Pack {
   V items[N];
 };
 
-// The addresses of elements that lie `stride` apart, asked for in order. Each takes one
-// instruction.
+// The addresses of elements that lie `stride` apart. Each takes one instruction.
 JAXOPS_DEVICE auto strided(char* first, int stride) {
-  return [at = opaque(first), stride](int k, int item_bytes) mutable {
-    return k ? at = opaque(at + int64_t(stride) * item_bytes) : at;
+  return [first = opaque(first), stride](int k, int item_bytes) {
+    return first + int64_t(opaque(stride)) * (k * item_bytes);
   };
 }
 
@@ -102,6 +103,14 @@ class Floats {
   }
 
   JAXOPS_ANYWHERE bool is_given() const { return item_bytes; }
+  bool is_bfloat16() const { return item_bytes == 2 && !is_float16_; }
+  // The same, where the compiler is to know how it is stored.
+  template <Variant kVariant>
+  JAXOPS_DEVICE Floats as() const {
+    Floats known = *this;
+    if (kVariant & kBfloat16) known.item_bytes = 2, known.is_float16_ = false;
+    return known;
+  }
   JAXOPS_DEVICE bool is_half() const { return kMayBeHalf && item_bytes == 2; }
   JAXOPS_DEVICE char* address(int64_t element) const { return data + element * item_bytes; }
 
@@ -114,6 +123,7 @@ class Floats {
       for (int k = 0; k < K; ++k) {
         const char* place = at(k, sizeof(stored));
         bits[k] = is_there(k) ? *reinterpret_cast<const decltype(stored)*>(place) : 0;
+        if (sizeof(stored) == 2) bits[k] = opaque(int(bits[k]));  // or it would be widened later
       }
     };
     is_half() ? load(uint16_t()) : load(Bits<T>());

@@ -31,75 +31,79 @@ struct Span<Monoid, false> {
   JAXOPS_DEVICE Span then(Span later) const { return {monoid.then(later.monoid)}; }
 };
 
-enum Direction { kForwards, kBackwards };
-
-template <class Steps, Direction kDirection>
+// It is made in three moves, so that the scans of both directions can share their barriers: the
+// constructor, `join_warps` and `before`.
+template <class Steps, Direction kDirection, Variant kVariant = kGeneral>
 class BlockScan {
  public:
-  // The first slot keeps a sequence's carry from tile to tile.
-  JAXOPS_DEVICE static bool keeps_carry(const Place& place) {
-    return in_order(place.slot(), place.tiling.slots) == 0;
+  JAXOPS_DEVICE BlockScan(const Tiling& tiling, Exchange& exchange, Steps own, Steps& kept)
+      : tiling_(tiling), exchange_(exchange), kept_(kept), earlier_(own) {
+    if (tiling.slots_in_warp == 1) return;
+    const int thread = thread_index();
+    JAXOPS_UNROLL_BY(kVariant & kRows ? kWarpBits : 1)
+    for (int reach = tiling.columns; reach <= tiling.lane_mask; reach *= 2) {
+      const Steps both = shuffle(own, thread - kSign * reach).then(own);
+      own = rank() >= reach ? both : own;
+    }
+    earlier_ = shuffle(own, thread + kSign * (rank() ? -tiling.columns : tiling.lane_mask));
+  }
+
+  JAXOPS_DEVICE void leave_total() const {
+    const Steps total = !(kVariant & kColumns) && tiling_.slots_in_warp > 4 ? earlier_.normalized() : earlier_;
+    if (rank() == 0) entry(0) = total;
+  }
+  // The keeper replaces each warp's total with what comes before the warp.
+  JAXOPS_DEVICE void scan_totals() const {
+    if (!tiling_.keeps(kDirection)) return;
+    const int first = 1 - tiling_.warps;
+    Steps carry = kept_;
+    JAXOPS_UNROLL
+    for (int warp = 0; warp + 1 < kThreads / kWarp; ++warp) {
+      if ((warp == 1 || warp == 3) && warp + 1 == tiling_.warps) break;
+      const Steps total = entry(first + warp);
+      entry(first + warp) = carry;
+      carry = carry.then(total);
+    }
+    entry(0) = carry;
   }
 
   // Returns all that comes before this thread's steps, from the keeper's carry on, and appends
   // the tile to that.
-  JAXOPS_DEVICE static Steps before(const Place& place, Exchange& exchange, Steps own,
-                                    Steps& kept) {
-    const int thread = thread_index(), in_warp = place.tiling.slots_in_warp;
-    const int rank = in_order(place.slot_in_warp(), in_warp);
-    const int stride = kSign * place.tiling.columns;
-    const bool fits_warp = in_warp == place.tiling.slots;
-    if (fits_warp && rank == 0) own = kept.then(own);
-    JAXOPS_UNROLL_BY(1)
-    for (int reach = 1; reach < in_warp; reach *= 2) {
-      const Steps both = shuffle(own, thread - reach * stride).then(own);
-      own = rank >= reach ? both : own;
-    }
-    // The first rank is given the total.
-    const Steps earlier = shuffle(own, thread + (rank ? -1 : in_warp - 1) * stride);
-    if (fits_warp) {
-      const Steps before = rank ? earlier : kept;
-      kept = earlier.normalized();
-      return before;
-    }
-    const Steps before_warp = across_warps(place, exchange, earlier, rank == 0, kept);
-    return rank ? before_warp.then(earlier) : before_warp;
+  JAXOPS_DEVICE Steps before() const {
+    const Steps before_warp =
+        tiling_.warps > 1 ? entry(0) : shuffle(kept_, thread_index() - kSign * rank());
+    sync_warp();
+    const Steps both = before_warp.then(earlier_);
+    if (tiling_.keeps(kDirection)) kept_ = both.normalized();
+    return rank() ? both : before_warp;
   }
 
  private:
   static constexpr int kSign = kDirection == kForwards ? 1 : -1;
 
-  JAXOPS_DEVICE static int in_order(int index, int count) {
-    return kDirection == kForwards ? index : count - 1 - index;
+  // How many lanes it is from the first slot of this warp.
+  JAXOPS_DEVICE int rank() const {
+    const int thread = kDirection == kForwards ? thread_index() : ~thread_index();
+    return thread & tiling_.lane_mask;
+  }
+  JAXOPS_DEVICE Steps& entry(int warps_on) const {
+    Steps* entries = exchange_.of_warp<Steps, kWarp, kDirection>(kSign * warps_on);
+    return entries[thread_index() & (tiling_.columns - 1)];
   }
 
-  // Each warp leaves its total, and the keeper replaces that with what comes before the warp.
-  JAXOPS_DEVICE static Steps across_warps(const Place& place, Exchange& exchange, Steps of_warp,
-                                          bool has_it, Steps& kept) {
-    const Tiling& tiling = place.tiling;
-    const auto entry = [&](int thread) -> Steps& {
-      return exchange.of_warp_with<Steps, kWarp>(thread)[thread_index() & (tiling.columns - 1)];
-    };
-    if (tiling.slots_in_warp > 4) of_warp = of_warp.normalized();
-    if (has_it) entry(thread_index()) = of_warp;
-    sync_block();
-    Steps carry = kept;
-    if (keeps_carry(place)) {
-      const int last = thread_index() + kSign * (tiling.slots * tiling.columns - kWarp);
-      JAXOPS_UNROLL_BY(1)
-      for (int at = thread_index(); at != last; at += kSign * kWarp) {
-        const Steps next = entry(at + kSign * kWarp);
-        entry(at) = carry;
-        carry = carry.then(of_warp), of_warp = next;
-      }
-      entry(last) = carry;
-    }
-    sync_block();
-    const Steps before = entry(thread_index());
-    if (keeps_carry(place)) kept = carry.then(of_warp).normalized();
-    sync_warp();
-    return before;
-  }
+  const Tiling& tiling_;
+  Exchange& exchange_;
+  Steps& kept_;
+  Steps earlier_;  // within the warp. The first slot has the warp's total instead.
 };
+
+template <class... Scans>
+JAXOPS_DEVICE void join_warps(const Tiling& tiling, const Scans&... scans) {
+  if (tiling.warps == 1) return;
+  (scans.leave_total(), ...);
+  sync_block();
+  (scans.scan_totals(), ...);
+  sync_block();
+}
 
 }  // namespace jaxops::gpu

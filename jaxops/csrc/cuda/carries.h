@@ -10,9 +10,12 @@ template <class Monoid>
 struct TileSpans {
   Span<Monoid>* spans;
   int64_t outer, tiles, inner;
+  int stride = 1;
 
+  // Those of the first of every so many tiles.
+  TileSpans every(int count) const { return {spans, outer, tiles / count, inner, count}; }
   JAXOPS_DEVICE Span<Monoid>& at(int64_t row, int64_t tile, int64_t column) const {
-    return spans[(row * tiles + tile) * inner + column];
+    return spans[(row * tiles + tile) * stride * inner + column];
   }
 };
 
@@ -60,9 +63,9 @@ class CarryScan {
       Span<Monoid> total = own[0];
       JAXOPS_UNROLL
       for (int k = 1; k < kOwn; ++k) total = total.then(own[k]);
-      Span<Monoid> before =
-          BlockScan<Span<Monoid>, kForwards>::before(place, exchange, total.normalized(), carry)
-              .normalized();
+      const BlockScan<Span<Monoid>, kForwards> scan(tiling_, exchange, total.normalized(), carry);
+      join_warps(tiling_, scan);
+      Span<Monoid> before = scan.before().normalized();
       JAXOPS_UNROLL
       for (int k = 0; k < kOwn; ++k) {
         if (first + k < place.length()) at(k) = before;

@@ -38,7 +38,7 @@ struct Rule {
 template <class T>
 struct RunningSum : Rule<T> {
   static constexpr bool kGradientIsReversed = true;
-  using Number = std::conditional_t<sizeof(T) == 4, Plain<double>, Extended<double>>;
+  using Number = Sum<T>;
   struct Monoid {
     Number sum;
     JAXOPS_DEVICE static Monoid none() { return {Number::zero()}; }
@@ -82,7 +82,7 @@ struct RunningProduct : Rule<T> {
 
 template <class T>
 struct RunningLogSumExp : Rule<T> {
-  using Number = Extended<T>;
+  using Number = Sum<T>;
   static constexpr bool kCarryNeedsStates = true;
   JAXOPS_DEVICE static T share_between(T a, T b) {
     return exp_in_units(a == b ? 0 : -std::fabs(a - b) * kExpUnits<T>);

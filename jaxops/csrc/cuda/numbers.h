@@ -37,7 +37,15 @@ struct Plain {
   T number;
 
   JAXOPS_DEVICE static Plain of(T x) { return {x}; }
+  JAXOPS_DEVICE static Plain lasting(T x) { return {x}; }
   JAXOPS_DEVICE static Plain zero() { return {0}; }
+  // Zero times an infinity is zero, as in Extended.
+  JAXOPS_DEVICE Plain times_or_zero(Plain other) const {
+    return {number == 0 && std::fabs(other.number) == kInfinity<T> ? 0 : number * other.number};
+  }
+  JAXOPS_DEVICE Plain times_plus(Plain earlier, Plain other) const {
+    return times_or_zero(earlier).plus(other);
+  }
   JAXOPS_DEVICE Plain plus(Plain other) const { return {number + other.number}; }
   JAXOPS_DEVICE Plain normalized() const { return *this; }
   JAXOPS_DEVICE T value() const { return number; }
@@ -127,5 +135,9 @@ struct Extended {
     return reinterpret<T>(reinterpret<Bits<T>>(power + (kRounder<T> + kBias)) << kDigits);
   }
 };
+
+// No sum of T overflows in it.
+template <class T>
+using Sum = std::conditional_t<sizeof(T) == 4, Plain<double>, Extended<double>>;
 
 }  // namespace jaxops::gpu

@@ -13,6 +13,7 @@ namespace jaxops::gpu {
 struct Planner {
   Tiling plan() const {
     std::optional<Tiling> best;
+    /*TMP*/ if (const char* e = getenv("PLAN")) { int c, s, o, m; sscanf(e, "%d,%d,%d,%d", &c, &s, &o, &m); Tiling t(view, steps, c, s, m ? Merging{m, 1} : Merging{}); return o ? t.split(o) : t; }
     double least = 0;
     const auto consider = [&](const Tiling& tiling) {
       const double cost = cycles(tiling);
@@ -30,6 +31,7 @@ struct Planner {
         }
       }
     }
+    /*TMP*/ if (getenv("SHOW")) printf("plan %d,%d,%d,%d\n", best->column_bits, best->slot_bits, best->is_split() ? best->own_tiles : 0, best->merging.rows), fflush(stdout);
     return *best;
   }
 

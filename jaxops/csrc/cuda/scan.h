@@ -16,26 +16,29 @@ struct Forward {
   using Problem = typename Thread::Problem;
   static constexpr int kBlockThreads = kThreads, K = Thread::K;
   static constexpr int kResidentBlocks =
-      Thread::kReads == 1 && !Thread::kIsPacked ? kResidentLightScans : kResidentScans;
+      Thread::kReads == 1 && !(kVariant & (kPacked | kTurns)) ? kResidentLightScans : kResidentScans;
   using Shared = typename Thread::Shared;
 
   static void queue(const Call& call, const Problem& problem) {
     if (problem.tiling.is_split()) {
       launch(call, problem.tiling.blocks(), Forward{problem.finding(true, false)});
-      CarryScans<typename R::Monoid, typename R::Carry>::queue(call, problem.states, {});
+      CarryScans<typename R::Monoid, typename R::Carry>::queue(call, problem.totals_of_states(), {});
     }
     launch(call, problem.tiling.blocks(), Forward{problem});
   }
 
   JAXOPS_DEVICE void run(Shared& shared) const {
-    Thread thread(problem, shared);
+    const Tiling tiling = problem.tiling.template as<kVariant>();
+    Thread thread(problem, tiling, shared);
     JAXOPS_UNROLL_BY(1)
-    for (int turn = 0; turn < problem.turns; ++turn) {
-      thread.take_fetched(thread.tile_at(turn), false);
-      if (turn + 1 < problem.turns) thread.fetch(thread.tile_at(turn + 1), false);
-      const auto before = thread.scan_states(thread.tile_at(turn));
+    for (int turn = 0; turn < thread.turns_ahead; ++turn) {
+      const int tile = thread.first_ahead + turn;
+      thread.take_inputs(tile);
+      if (turn + 1 < thread.turns_ahead) thread.fetch_inputs(tile + 1);
+      const auto before = thread.scan_states();
       if (!problem.finds_states) write_values(thread, before);
     }
+    if (problem.finds_states) thread.save_state(thread.place.tile);
   }
 
   Problem problem;
@@ -68,7 +71,7 @@ struct Backward {
   using Monoid = typename R::Monoid;
   using Carry = typename R::Carry;
   using Carries = typename Thread::Carries;
-  using BackwardScan = BlockScan<Carries, kBackwards>;
+  using BackwardScan = typename Thread::template Scan<Carries, kBackwards>;
   static constexpr int kBlockThreads = kThreads, K = Thread::K;
   static constexpr int kResidentBlocks = Thread::kIsQuick ? kResidentScans : 1;
   using Shared = typename Thread::Shared;
@@ -76,8 +79,9 @@ struct Backward {
   static void queue(const Call& call, const Problem& problem) {
     const auto find = [&](bool states, bool carries) {
       launch(call, problem.tiling.blocks(), Backward{problem.finding(states, carries)});
-      CarryScans<Monoid, Carry>::queue(call, states ? problem.states : TileSpans<Monoid>{},
-                                       carries ? problem.carries : TileSpans<Carry>{});
+      CarryScans<Monoid, Carry>::queue(
+          call, states ? problem.totals_of_states() : TileSpans<Monoid>{},
+          carries ? problem.carries.every(problem.tiling.own_tiles) : TileSpans<Carry>{});
     };
     if (problem.tiling.is_split()) {
       find(true, !R::kCarryNeedsStates);
@@ -87,29 +91,20 @@ struct Backward {
   }
 
   JAXOPS_DEVICE void run(Shared& shared) const {
-    Thread thread(problem, shared);
+    const Tiling tiling = problem.tiling.template as<kVariant>();
+    Thread thread(problem, tiling, shared);
     Carries& carry = thread.kept().carry;
-    carry = first_carry(thread);
+    carry = Carries::none();
+    if (tiling.is_split() && !problem.finds_states && !problem.finds_carries) {
+      if (thread.saves(kBackwards)) carry = Carries::of(saved_carry(thread).monoid, false);
+    }
+    sweep(thread);
     JAXOPS_UNROLL_BY(1)
-    for (int turn = 0; turn < problem.turns; ++turn) {
-      const auto next = [&] { return turn + 1 < problem.turns ? thread.tile_at(turn + 1) : -1; };
-      thread.take_fetched(thread.tile_at(turn), thread.goes_back(turn));
-      if (turn + 1 < problem.turns) thread.fetch(next(), thread.goes_back(turn + 1));
-      if (turn < problem.sweep) thread.save_state(turn);
-      const Monoid before = thread.scan_states(thread.tile_at(turn));
-      if (!thread.goes_back(turn)) continue;
-      thread.wait_for_grad();
-      const Carry later =
-          BackwardScan::before(thread.place, thread.exchange, carry_total(thread, before), carry)
-              .monoid;
-      if (!problem.finds_carries) {
-        write_gradients(thread, before, later, next());
-        continue;
-      }
-      if (keeps_carries(thread.place))
-        saved_carry(thread, thread.tile_at(turn)) = {carry.monoid, carry.restarts};
-      carry = Carries::none();
-      if (R::kCarryNeedsStates) thread.kept().state = state_before(thread, next());
+    for (int turn = thread.turns_back - 1; turn >= 0; --turn) {
+      go_back(thread, thread.place.tile + turn, turn > 0);
+    }
+    if (problem.finds_carries && thread.saves(kBackwards)) {
+      saved_carry(thread) = {carry.monoid, carry.restarts};
     }
     if constexpr (R::kHasInitial) {
       if (problem.dinitial.is_given() && !problem.finds_carries) write_dinitial(carry.monoid);
@@ -119,54 +114,104 @@ struct Backward {
   Problem problem;
 
  private:
-  JAXOPS_DEVICE static bool keeps_carries(const Place& place) {
-    return place.is_active && BackwardScan::keeps_carry(place);
+  // The next tile's arrays are fetched as soon as there are registers for them.
+  enum Moment { kAtOnce, kBeforeScan, kAmidStores };
+  static constexpr Moment kOfGrad = R::kInputs == 1 ? kAtOnce : kAmidStores;
+  static constexpr Moment kOfInputs = R::kInputs == 1 || Thread::kIsPacked ? kOfGrad : kBeforeScan;
+  template <Moment kNow>
+  JAXOPS_DEVICE static void fetch_next(Thread& thread, int tile, bool has_next) {
+    if (kNow == kOfInputs) thread.fetch_inputs(tile - 1, has_next);
+    if (kNow == kOfGrad) thread.fetch_grad(tile - 1, has_next);
   }
-  JAXOPS_DEVICE Span<Carry>& saved_carry(const Thread& thread, int tile) const {
-    return problem.carries.spans[thread.place_of_saved(problem.tiling.tiles - 1 - tile)];
+
+  JAXOPS_DEVICE void sweep(Thread& thread) const {
+    JAXOPS_UNROLL_BY(1)
+    for (int turn = 0; turn < thread.turns_ahead; ++turn) {
+      const int tile = thread.first_ahead + turn;
+      const bool is_last = turn + 1 == thread.turns_ahead;
+      thread.take_inputs(tile);
+      if (!is_last || thread.turns_back) thread.fetch_inputs(is_last ? thread.first_back() : tile + 1);
+      if (!problem.finds_states) thread.save_state(tile);
+      thread.scan_states();
+      if (!problem.totals_parts) thread.save_total(tile);
+    }
+    if (problem.finds_states && problem.totals_parts) thread.save_state(thread.place.tile);
   }
-  JAXOPS_DEVICE Carries first_carry(const Thread& thread) const {
-    const bool has_one =
-        problem.tiling.is_split() && !problem.finds_states && !problem.finds_carries;
-    if (!has_one || !keeps_carries(thread.place)) return Carries::none();
-    return Carries::of(saved_carry(thread, thread.tile_at(0)).monoid, false);
+
+  JAXOPS_DEVICE void go_back(Thread& thread, int tile, bool has_next) const {
+    thread.take_inputs(tile);
+    if (kOfGrad == kAtOnce) thread.take_grad();
+    fetch_next<kAtOnce>(thread, tile, has_next);
+    Carries& carry = thread.kept().carry;
+    Monoid before = Monoid::none();
+    Carry later;
+    const auto own_carry = [&] {
+      if (kOfGrad != kAtOnce) thread.take_grad();
+      const Carries total = carry_total(thread, before);
+      fetch_next<kBeforeScan>(thread, tile, has_next);
+      return total;
+    };
+    if constexpr (R::kCarryNeedsStates) {
+      before = thread.scan_states();
+      const BackwardScan carries(thread.tiling, thread.exchange, own_carry(), carry);
+      join_warps(thread.tiling, carries);
+      later = carries.before().monoid;
+    } else {
+      const auto total = thread.total();
+      const Carries of_carry = own_carry();
+      const auto states = thread.scan_of(total);
+      const BackwardScan carries(thread.tiling, thread.exchange, of_carry, carry);
+      join_warps(thread.tiling, states, carries);
+      before = states.before().monoid, later = carries.before().monoid;
+    }
+    if (!problem.finds_carries) return write_gradients(thread, before, later, tile, has_next);
+    fetch_next<kAmidStores>(thread, tile, has_next);
+    if (R::kCarryNeedsStates) {
+      thread.kept().state = state_for_next(thread, tile, has_next);
+    } else if (!problem.totals_parts) {
+      thread.save_total(tile);
+      if (R::kHasInitial && tile == 1) thread.kept().state = state_for_next(thread, tile, has_next);
+    }
   }
-  JAXOPS_DEVICE static auto state_before(const Thread& thread, int tile) {
-    return tile >= 0 && thread.keeps_states() ? thread.saved_state(tile) : Thread::States::none();
+
+  JAXOPS_DEVICE Span<Carry>& saved_carry(const Thread& thread) const {
+    const int from_last = thread.tiling.tiles - thread.tiling.own_tiles - thread.place.tile;
+    return problem.carries.spans[thread.place_of_saved(from_last)];
+  }
+  JAXOPS_DEVICE static auto state_for_next(const Thread& thread, int tile, bool has_next) {
+    return has_next && thread.saves(kForwards) ? thread.saved_state(tile - 1)
+                                             : Thread::States::none();
   }
   JAXOPS_DEVICE void write_dinitial(Carry carry) const {
     const Place place(problem.tiling, opaque(block_index()));  // no registers held the first
-    if (!keeps_carries(place) || place.tile > 0) return;
+    if (!place.is_active || !problem.tiling.keeps(kBackwards) || place.tile > 0) return;
     char* at = problem.dinitial.address(place.outer * problem.tiling.inner + place.column);
     problem.dinitial.store(at, carry.offset.value());
   }
 
   JAXOPS_DEVICE Carries carry_total(Thread& thread, Monoid before) const {
-    Carry total;
-    bool is_sure = false;
-    if constexpr (Thread::kIsQuick) {
-      is_sure =
-          thread.quick.carry_total(thread.x, thread.starts, thread.exclusive(), before, total);
-    }
-    if (!is_sure) total = retreat<false>(thread, before, Carry::none()).normalized();
+    const Carry total = thread.quick.carry_total(
+        thread.x, thread.starts, thread.exclusive(), before,
+        [&] { return retreat<false>(thread, before, Carry::none()).normalized(); });
     return Carries::of(total, thread.starts.bits >> 1);
   }
 
-  // It also keeps the state before the `next` tile, if there is one.
-  JAXOPS_DEVICE void write_gradients(const Thread& thread, Monoid before, Carry later,
-                                     int next) const {
+  // It also keeps the state before the next tile, if there is one.
+  JAXOPS_DEVICE void write_gradients(Thread& thread, Monoid before, Carry later,
+                                     int tile, bool has_next) const {
     bool is_sure = false;
     OwnSteps gradients[R::kInputs];
     if constexpr (Thread::kIsQuick) {
       is_sure = thread.quick.gradients(thread.x, thread.starts, thread.exclusive(), before, later,
                                        gradients);
     }
-    const auto state = state_before(thread, next);
+    const auto state = state_for_next(thread, tile, has_next);
     if constexpr (Thread::kIsQuick) {
-      JAXOPS_UNROLL
-      for (int i = 0; i < R::kInputs; ++i) thread.store(i, gradients[i]);
-      sync_warp();  // another lane may have stored what this one is to replace
+      thread.store(0, gradients[0]);
     }
+    fetch_next<kAmidStores>(thread, tile, has_next);
+    if constexpr (Thread::kIsQuick && R::kInputs > 1) thread.store(1, gradients[1]);
+    sync_warp();  // another lane may have stored what this one is to replace
     thread.kept().state = state;
     if (!is_sure) retreat<true>(thread, before, later.normalized());
   }
@@ -197,6 +242,13 @@ struct Backward {
   }
 };
 
+// Takes the first variant that serves the call.
+template <template <class, Variant> class Pass, class R, Variant kDirection, Variant... kCompiled>
+bool queue_one_of(const Call& call, const typename Pass<R, kGeneral>::Problem& problem, Variants<kCompiled...>) {
+  const Variant variant = problem.variant();
+  return ((serves(kCompiled | kDirection, variant) && (Pass<R, kCompiled | kDirection>::queue(call, problem), true)) || ...);
+}
+
 // The kernel of a pass.
 template <template <class, Variant> class Pass, template <class> class RuleFor>
 void scan_kernel(const Call& call) {
@@ -206,13 +258,9 @@ void scan_kernel(const Call& call) {
   }
   using R = RuleFor<float>;
   const typename Pass<R, kGeneral>::Problem problem(call);
-  const Variant variant = problem.variant();
-  if (variant == kPlain) return Pass<R, kPlain>::queue(call, problem);
-  if (variant == kPacked) return Pass<R, kPacked>::queue(call, problem);
+  if (queue_one_of<Pass, R, kPlain>(call, problem, Compiled{})) return;
   if constexpr (R::kGradientIsReversed) {
-    constexpr auto kBoth = Variant(kPacked | kReversed);
-    if (variant == kReversed) return Pass<R, kReversed>::queue(call, problem);
-    if (variant == kBoth) return Pass<R, kBoth>::queue(call, problem);
+    if (queue_one_of<Pass, R, kReversed>(call, problem, Compiled{})) return;
   }
   Pass<R, kGeneral>::queue(call, problem);
 }

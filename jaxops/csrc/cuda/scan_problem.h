@@ -8,10 +8,6 @@
 
 namespace jaxops::gpu {
 
-// A pass is compiled apart for the commonest calls, which are spared the tests for the rest. Only
-// the general variant takes `exclusive`, merged columns and strides of over 2 GB.
-enum Variant { kPlain = 0, kPacked = 1, kReversed = 2, kGeneral = 5 };
-
 // The backward pass reads the inputs and then `grad`, and writes a gradient for each input.
 template <class R, Direction kPass>
 struct ScanProblem {
@@ -26,15 +22,27 @@ struct ScanProblem {
   ScanProblem finding(bool of_states, bool of_carries) const {
     ScanProblem totals = *this;
     totals.finds_states = of_states, totals.finds_carries = of_carries;
-    totals.ascending_turns = of_states ? turns : 0, totals.first_turn_back = of_carries ? 0 : turns;
+    if (of_states) totals.turns_ahead = of_carries && !totals_parts ? 0 : tiling.own_tiles;
+    if (!of_carries) totals.turns_back = 0;
     return totals;
   }
+  TileSpans<typename R::Monoid> totals_of_states() const {
+    return states.every(totals_parts ? tiling.own_tiles : 1);
+  }
   Variant variant() const {
-    const auto is_short = [](const Tiled<T>& array) { return array.has_short_strides(); };
-    const bool are_short = std::all_of(reads, reads + kReads, is_short) &&
-                           std::all_of(writes, writes + kWrites, is_short);
+    const auto all = [&](auto holds) {
+      return std::all_of(reads, reads + kReads, holds) &&
+             std::all_of(writes, writes + kWrites, holds);
+    };
+    const bool are_short = all([](auto& array) { return array.has_short_strides(); });
     if (exclusive || tiling.merging.columns > 1 || !are_short) return kGeneral;
-    return Variant((run_starts.data || tiling.period) * kPacked | reverse * kReversed);
+    const bool are_scalars = all([](auto& array) { return !array.has_vectors; });
+    const bool are_rows = all([](auto& array) { return array.has_vectors; }) &&
+                          tiling.slots_in_warp == kWarp && tiling.whole.steps % 8 == 0 &&
+                          (!tiling.period || tiling.partial.steps % 8 == 0);
+    return (run_starts.data || tiling.period) * kPacked | reverse * kReversed | are_rows * kRows |
+           (are_scalars ? tiling.takes_turns ? kTurns : kColumns : 0) |
+           all([](auto& array) { return array.is_bfloat16(); }) * kBfloat16;
   }
 
   Array initial, dinitial;
@@ -46,13 +54,22 @@ struct ScanProblem {
   int64_t result_stride;                      // between the rows of the tiling
   bool broadcasts[kReads];
   bool exclusive, reverse;
-  // A split scan first finds its tiles' totals, and writes nothing else.
+  // A split scan first finds the totals of its parts, and writes nothing else.
   bool finds_states = false, finds_carries = false;
-  // A bundle takes a tile at each turn. In those of its sweep, a backward pass only saves states.
-  int sweep = kPass == kBackwards && !tiling.is_split() ? tiling.tiles - 1 : 0;
-  int turns = sweep + tiling.own_tiles, ascending_turns = sweep, first_turn_back = sweep;
+  // For those, it need only read as far as the nearest start of a run.
+  bool skips_runs = tiling.is_split() && run_starts.data && do_columns_share_marks();
+  // Otherwise, a backward pass finds the states' total for each tile, which spares it its sweep.
+  bool totals_parts = kPass == kForwards || skips_runs || !tiling.is_split();
+  // A bundle takes a tile at each turn. The turns ahead of a backward pass are its sweep.
+  int turns_ahead = totals_parts ? tiling.own_tiles - (kPass == kBackwards) : 0;
+  int turns_back = kPass == kBackwards ? tiling.own_tiles : 0;
+  int64_t words = ceil_div(tiling.length, kWordSteps);
 
  private:
+  bool do_columns_share_marks() const {
+    return run_starts.inner.is_constant() &&
+           (tiling.inner % tiling.columns == 0 || run_starts.outer.is_constant());
+  }
   static const char* read_name(int i) { return i < R::kInputs ? R::kInputNames[i] : "grad"; }
   static const char* result_name(int i) {
     return kPass == kBackwards ? R::kGradientNames[i] : "value";
@@ -107,12 +124,10 @@ class ScanThread {
   using Monoid = typename R::Monoid;
   using States = Span<Monoid, kIsPacked>;
   using Carries = Span<std::conditional_t<kPass == kBackwards, typename R::Carry, char>, kIsPacked>;
+  template <class Steps, Direction kDirection>
+  using Scan = BlockScan<Steps, kDirection, kVariant>;
   static constexpr int K = kSteps<T>, kReads = Problem::kReads;
   static constexpr bool kIsQuick = sizeof(T) == 4;
-  // Beside two inputs or all the options, no registers are left for that. `grad` then arrives as
-  // the states are scanned.
-  static constexpr bool kFetchesGradAhead =
-      kPass == kBackwards && R::kInputs == 1 && kVariant != kGeneral;
   // The careful pass is rare where there is a quick one, so its code is kept short.
   static constexpr int kCarefulUnrolling = kIsQuick ? 1 : K;
 
@@ -120,7 +135,7 @@ class ScanThread {
   struct Kept {
     char *reads[kReads], *writes[Problem::kWrites];
     const int32_t* run_starts;
-    int64_t first_saved;  // among the TileSpans
+    int64_t first_saved;  // among the TileSpans, or -1 for an idle thread
     States state;
     Carries carry;
   };
@@ -132,35 +147,40 @@ class ScanThread {
     } threads[kIsQuick ? kThreads : 1];
   };
 
-  JAXOPS_DEVICE ScanThread(const Problem& problem, Shared& shared)
+  JAXOPS_DEVICE ScanThread(const Problem& problem, const Tiling& tiling, Shared& shared)
       : problem(problem),
-        place(problem.tiling, block_index()),
+        tiling(tiling),
+        place(tiling, block_index(), kIsPacked),
         slot(place, reverse()),
         exchange(shared.exchange),
         in_shared_(&shared.threads[kIsQuick ? thread_index() : 0].kept) {
     const int64_t dense = place.outer * problem.result_stride +
-                          slot.first_of_warp * problem.writes[0].step + place.column;
+                          slot.first_of_team * (kVariant & kRows ? 1 : problem.writes[0].step) + place.column;
     JAXOPS_UNROLL
     for (int i = 0; i < kReads; ++i) {
       const Tiled<T>& array = problem.reads[i];
       const auto own = [&] {
-        return array.start_of(place.outer * place.tiling.merging.rows, place.column) +
-               slot.first_of_warp * array.step;
+        return array.start_of(place.outer * tiling.merging.rows, place.column) +
+               slot.first_of_team * array.step;
       };
-      kept().reads[i] = array.address(problem.broadcasts[i] ? own() : dense);
+      kept().reads[i] = array.template as<kVariant>().address(problem.broadcasts[i] ? own() : dense);
     }
     if (has_marks()) {
       kept().run_starts =
           problem.run_starts.data + problem.run_starts.start_of(place.outer, place.column);
     }
-    fetch(tile_at(0), goes_back(0));
+    plan_turns();
+    const int first = kPass == kForwards || turns_ahead ? first_ahead : first_back();
+    fetch_inputs(first);
+    if (kPass == kBackwards) fetch_grad(first_back(), turns_back > 0);
     JAXOPS_UNROLL
-    for (int i = 0; i < Problem::kWrites; ++i) kept().writes[i] = problem.writes[i].address(dense);
-    kept().first_saved = place.outer * place.tiling.tiles * place.tiling.inner + place.column;
+    for (int i = 0; i < Problem::kWrites; ++i) kept().writes[i] = problem.writes[i].template as<kVariant>().address(dense);
     kept().state = initial_state();
-    if (!place.tiling.is_split() || problem.finds_states) return;
+    if (tiling.tiles == 1) return;
+    kept().first_saved = place.is_active ? place.outer * tiling.tiles * tiling.inner + place.column : -1;
+    if (!tiling.is_split()) return;
     if (kPass == kBackwards && place.tile == 0) save_state(0);
-    if (tile_at(0) > 0 && keeps_states()) kept().state = saved_state(tile_at(0));
+    if (first > 0 && saves(kForwards)) kept().state = problem.finds_states ? States::none() : saved_state(first);
   }
 
   JAXOPS_DEVICE Kept& kept() const { return kIsQuick ? *in_shared_ : in_registers_; }
@@ -175,57 +195,50 @@ class ScanThread {
   }
 
   // Starts to load a tile's inputs, which arrive while the tile before it is at work.
-  JAXOPS_DEVICE void fetch(int tile, bool needs_grad) {
+  JAXOPS_DEVICE void fetch_inputs(int tile, bool is_needed = true) {
+    if (!is_needed) return forget(0, R::kInputs);
     const Piece next = piece_of(tile);
     JAXOPS_UNROLL
     for (int i = 0; i < R::kInputs; ++i) fetch(i, next);
-    if (kFetchesGradAhead) fetch_grad(next, needs_grad);
     if (has_marks()) {
       const int64_t word = uint64_t(first_step(next)) / kWordSteps;
       next_marks_ =
           slot.own_count(next) > 0 ? opaque(kept().run_starts)[word * problem.run_starts.step] : 0;
     }
   }
-  JAXOPS_DEVICE void take_fetched(int tile, bool needs_grad) {
+  JAXOPS_DEVICE void take_inputs(int tile) {
     piece = piece_of(opaque(tile));
     starts = {kIsPacked ? fetched_starts() : 0};
     JAXOPS_UNROLL
     for (int i = 0; i < R::kInputs; ++i) take(i);
-    if (kFetchesGradAhead) {
-      if (needs_grad) return take(kReads - 1);
-      for (T& grad : x[kReads - 1]) grad = 0;  // or the last tile's would be kept
-    } else if (kPass == kBackwards) {
-      fetch_grad(piece, needs_grad);
-    }
   }
-  JAXOPS_DEVICE void wait_for_grad() {
-    if (!kFetchesGradAhead) take(kReads - 1);
+  JAXOPS_DEVICE void fetch_grad(int tile, bool is_needed) {
+    is_needed ? fetch(kReads - 1, piece_of(tile)) : forget(kReads - 1, kReads);
   }
-  JAXOPS_DEVICE int tile_at(int turn) const {
-    const bool ascends = kPass == kForwards || turn < problem.ascending_turns;
-    return place.tile + (ascends ? turn : problem.turns - 1 - turn);
-  }
-  JAXOPS_DEVICE bool goes_back(int turn) const { return turn >= problem.first_turn_back; }
+  JAXOPS_DEVICE void take_grad() { take(kReads - 1); }
+  JAXOPS_DEVICE int first_back() const { return place.tile + turns_back - 1; }
   JAXOPS_DEVICE void store(int i, T (&results)[K]) const {
     access(piece).store(problem.writes[i], opaque(kept().writes[i]), results);
   }
 
-  // Returns the state before this thread's steps, and moves the kept one past the tile.
-  JAXOPS_DEVICE Monoid scan_states(int tile) {
-    Monoid total;
-    bool is_sure = false;
-    if constexpr (kIsQuick) is_sure = quick.total(x, starts, total);
-    if (!is_sure) total = advance(Monoid::none(), K).normalized();
-    const auto own = States::of(total, starts.bits & ((1 << K) - 1));
-    const Monoid before =
-        BlockScan<States, kForwards>::before(place, exchange, own, kept().state).monoid;
-    if (problem.finds_states) save_state(tile), kept().state = States::none();
-    return before;
+  JAXOPS_DEVICE States total() {
+    const auto with_care = [&] { return advance(Monoid::none(), K).normalized(); };
+    return States::of(quick.total(x, starts, with_care), starts.bits & ((1 << K) - 1));
   }
+  JAXOPS_DEVICE Scan<States, kForwards> scan_of(States total) const {
+    return {tiling, exchange, total, kept().state};
+  }
+  // Returns the state before this thread's steps, and moves the kept one past the tile.
+  JAXOPS_DEVICE Monoid scan_states() {
+    const auto scan = scan_of(total());
+    join_warps(tiling, scan);
+    return scan.before().monoid;
+  }
+  JAXOPS_DEVICE void save_total(int tile) const { save_state(tile), kept().state = States::none(); }
 
   JAXOPS_DEVICE States initial_state() const {
     States state = States::none();
-    if (place.tile > 0 || !keeps_states()) return state;
+    if (place.tile > 0 || !place.is_active || !tiling.keeps(kForwards)) return state;
     if constexpr (R::kHasInitial) {
       const auto& initial = problem.initial;
       const char* at = initial.address(initial.start_of(place.outer, place.column));
@@ -233,18 +246,19 @@ class ScanThread {
     }
     return state;
   }
-  JAXOPS_DEVICE bool keeps_states() const {
-    return place.is_active && BlockScan<States, kForwards>::keeps_carry(place);
+  // For a sequence of several tiles.
+  JAXOPS_DEVICE bool saves(Direction carry) const {
+    return tiling.keeps(carry) && kept().first_saved >= 0;
   }
   JAXOPS_DEVICE int64_t place_of_saved(int tile) const {
-    return kept().first_saved + tile * place.tiling.inner;
+    return kept().first_saved + tile * tiling.inner;
   }
   JAXOPS_DEVICE States saved_state(int tile) const {
     const Span<Monoid> saved = problem.states.spans[place_of_saved(tile)];
     return States::of(saved.monoid, saved.restarts);
   }
   JAXOPS_DEVICE void save_state(int tile) const {
-    if (!keeps_states()) return;
+    if (!saves(kForwards)) return;
     problem.states.spans[place_of_saved(tile)] = {kept().state.monoid, kept().state.restarts};
   }
 
@@ -254,14 +268,14 @@ class ScanThread {
     JAXOPS_UNROLL
     for (int i = 0; i < kReads; ++i) {
       const T input =
-          problem.reads[i].load(address(problem.reads[i], opaque(kept().reads[i]), k), has(k));
+          problem.reads[i].template as<kVariant>().load(address(problem.reads[i], opaque(kept().reads[i]), k), has(k));
       inputs[i] = has(k) ? input : padding(i);
     }
     return inputs;
   }
   JAXOPS_DEVICE void store(int i, int k, T result) const {
     if (has(k))
-      problem.writes[i].store(address(problem.writes[i], opaque(kept().writes[i]), k), result);
+      problem.writes[i].template as<kVariant>().store(address(problem.writes[i], opaque(kept().writes[i]), k), result);
   }
   JAXOPS_DEVICE Monoid restarted(Monoid state, int k) const {
     return starts.at(k) ? Monoid::none() : state;
@@ -277,9 +291,11 @@ class ScanThread {
   }
 
   const Problem& problem;
+  const Tiling& tiling;
   const Place place;
   const Slot<K> slot;
   Exchange& exchange;
+  int first_ahead, turns_ahead, turns_back;
   Piece piece;
   Starts starts;
   T x[kReads][K];
@@ -287,22 +303,57 @@ class ScanThread {
 
  private:
   JAXOPS_DEVICE static T padding(int i) { return i < R::kInputs ? R::padding(i) : 0; }
+  JAXOPS_DEVICE void plan_turns() {
+    first_ahead = place.tile, turns_ahead = problem.turns_ahead, turns_back = problem.turns_back;
+    if (!has_marks() || !problem.skips_runs) return;
+    if (problem.finds_states) {
+      turns_ahead = tiles_to_restart(kBackwards);
+      first_ahead += tiling.own_tiles - turns_ahead;
+    }
+    if (kPass == kBackwards && problem.finds_carries) {
+      turns_back = tiles_to_restart(kForwards);
+      if (!problem.finds_states) turns_ahead = turns_back - 1;
+    }
+  }
+  // How many tiles it takes to meet the start of a run, going that way through this part. If none
+  // is near, that is all of them.
+  JAXOPS_DEVICE int tiles_to_restart(Direction direction) const {
+    const bool ascends = (direction == kForwards) != reverse();
+    const int tile_words = tiling.tile_steps / kWordSteps, most = tiling.own_tiles * tile_words;
+    const int lowest_tile = reverse() ? tiling.tiles - tiling.own_tiles - place.tile : place.tile;
+    int nearest = most - 1;
+    JAXOPS_UNROLL
+    for (int turn = 0; turn < kNearWords / kWarp; ++turn) {
+      const int distance = turn * kWarp + thread_index() % kWarp;
+      const int64_t word = int64_t(lowest_tile) * tile_words + (ascends ? distance : most - 1 - distance);
+      const bool is_there = distance < most && word < problem.words;
+      const int32_t marks = is_there ? opaque(kept().run_starts)[word * problem.run_starts.step] : 0;
+      if (uint16_t(marks >> ascends) && distance < nearest) nearest = distance;
+    }
+    JAXOPS_UNROLL
+    for (int reach = 1; reach < kWarp; reach *= 2) {
+      const int other = shuffle(nearest, thread_index() ^ reach);
+      nearest = other < nearest ? other : nearest;
+    }
+    return shuffle(nearest / tile_words + 1, 0);  // so the compiler knows that a warp agrees
+  }
   // `tile` counts in the scan's direction.
   JAXOPS_DEVICE Piece piece_of(int tile) const {
-    return slot.piece(place.tiling, reverse() ? place.tiling.tiles - 1 - tile : tile);
+    return slot.piece(tiling, reverse() ? tiling.tiles - 1 - tile : tile);
   }
   JAXOPS_DEVICE int64_t first_step(Piece of) const {
-    return int64_t(of.tile) * place.tiling.tile_steps + (slot.first_of_warp + slot.rank * K);
+    return int64_t(of.tile) * tiling.tile_steps + (slot.first_of_team + slot.rank * K);
   }
-  JAXOPS_DEVICE TileAccess<kVariant == kGeneral> access(Piece of) const {
+  JAXOPS_DEVICE TileAccess<kVariant> access(Piece of) const {
     return {place, slot, of, reverse(), exchange};
   }
   JAXOPS_DEVICE void fetch(int i, Piece of) {
     if constexpr (kIsQuick) access(of).fetch(problem.reads[i], opaque(kept().reads[i]), bits_[i]);
   }
-  JAXOPS_DEVICE void fetch_grad(Piece of, bool is_needed) {
-    if (is_needed) return fetch(kReads - 1, of);
-    for (uint32_t& bits : bits_[kReads - 1]) bits = 0;  // or the last tile's would be kept
+  // Or the last tile's bits would be kept in registers until now.
+  JAXOPS_DEVICE void forget(int first, int end) {
+    JAXOPS_UNROLL
+    for (int k = first * K; k < end * K; ++k) bits_[k / K][k % K] = 0;
   }
   JAXOPS_DEVICE void take(int i) {
     if constexpr (kIsQuick) {
@@ -312,17 +363,17 @@ class ScanThread {
   JAXOPS_DEVICE int in_memory(int k) const { return reverse() ? K - 1 - k : k; }
   JAXOPS_DEVICE char* address(const Tiled<T>& array, char* start, int k) const {
     start += piece.tile * array.tile_bytes;
-    if (kVariant == kGeneral && place.tiling.merging.columns > 1)
+    if (kVariant == kGeneral && tiling.merging.columns > 1)
       return start + array.offsets[in_memory(k)];
     return start + (slot.rank * K + in_memory(k)) * array.step_bytes;
   }
 
   JAXOPS_DEVICE uint32_t fetched_starts() const {
-    const uint32_t first = first_step(piece), period = place.tiling.period;
+    const uint32_t first = first_step(piece), period = tiling.period;
     uint32_t bits = next_marks_ >> first % kWordSteps;
     if (period) {
       const uint32_t next_start = period - 1 - (first + period - 1) % period;
-      bits = next_start > K ? 0 : place.tiling.run_starts << next_start;
+      bits = next_start > K ? 0 : tiling.run_starts << next_start;
     }
     bits &= (2 << K) - 1;
     return reverse() ? reversed_bits(bits) >> (31 - K) : bits;

@@ -27,6 +27,8 @@ constexpr int kTileSteps = sizeof(T) == 4 ? 16 : 8;  // the backward pass holds 
 
 // Bits that mark steps come in one word for so many.
 constexpr int kWordSteps = 16;
+// A packed scan that is split looks through so many from a part's end for the start of a run.
+constexpr int kNearWords = 256;
 
 inline bool has_blocks(int64_t blocks) {
   if (blocks > INT32_MAX) refuse("the data", "needs more blocks than a launch can have");

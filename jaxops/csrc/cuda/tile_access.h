@@ -16,7 +16,7 @@ struct Tiled : Operand<Floats<T>> {
       : Operand<Floats<T>>(array),
         step_bytes(array.step * array.item_bytes),
         tile_bytes(step_bytes * K * tiling.slots) {
-    const int spacing = tiling.takes_turns ? tiling.slots_in_warp : 1;
+    const int spacing = tiling.team;
     const int period = tiling.merging.columns > 1 ? tiling.period : K;
     const int64_t run_bytes = tiling.inner * array.inner.innermost() * array.item_bytes;
     for (int k = 0; k < K; ++k)
@@ -38,11 +38,12 @@ struct Tiled : Operand<Floats<T>> {
   bool has_vectors;
 };
 
-// The steps of a sequence that a warp has in one tile. They are counted as in memory, whichever way
+// The steps of a sequence that a team has in one tile. They are counted as in memory, whichever way
 // the scan runs, so a reversed scan starts with the padding.
 struct Piece {
-  int tile, count;
-  bool is_whole, fills_vectors;  // in every lane
+  uint32_t tile;
+  int count;
+  bool is_whole;  // in every lane
 };
 
 // Where a thread's steps lie within each tile.
@@ -51,30 +52,27 @@ struct Slot {
   JAXOPS_DEVICE Slot(const Place& place, bool reverse) {
     const Tiling& tiling = place.tiling;
     const int slot = reverse ? tiling.slots - 1 - place.slot() : place.slot();
-    const int steps = tiling.warp_steps;
-    rank = slot & (tiling.slots_in_warp - 1);
-    first_of_warp = (slot - rank) * K;
-    const int64_t left = place.length() - first_of_warp;
-    whole_tiles = left < steps ? 0 : (uint64_t(left - steps) / K >> tiling.slot_bits) + 1;
-    const int rest = left - int64_t(whole_tiles) * tiling.tile_steps;
-    last_count = rest < 0 ? 0 : rest;
+    rank = slot & (tiling.team - 1);
+    first_of_team = (slot - rank) * K;
+    whole_tiles = place.extent().tiles;
+    const int rest = place.extent().steps - first_of_team;
+    last_count = rest < 0 ? 0 : rest < tiling.team_steps ? rest : tiling.team_steps;
   }
 
   JAXOPS_DEVICE Piece piece(const Tiling& tiling, int tile) const {
-    const bool is_whole = tile < whole_tiles;
-    const int count = is_whole ? tiling.warp_steps : tile == whole_tiles ? last_count : 0;
-    return {tile, count, in_all_lanes(is_whole), in_all_lanes(count % 8 == 0)};
+    const int count = tile < whole_tiles ? tiling.team_steps : tile == whole_tiles ? last_count : 0;
+    return {uint32_t(tile), count, in_all_lanes(count == tiling.team_steps)};
   }
   // It may be below 0, or over K.
   JAXOPS_DEVICE int own_count(Piece piece) const { return piece.count - rank * K; }
 
-  int first_of_warp, rank;  // of this thread among the warp's slots
+  int first_of_team, rank;  // of this thread in its team
   int whole_tiles, last_count;
 };
 
-// `start` is where the warp's steps of the first tile begin. Unless `kTakesAnyStrides`, an array's
-// offsets are evenly spaced, and short.
-template <bool kTakesAnyStrides>
+// `start` is where the team's steps of the first tile begin. Except in the general variant, an
+// array's offsets are evenly spaced, and short.
+template <Variant kVariant>
 class TileAccess {
  public:
   static constexpr int K = kSteps<float>;
@@ -88,7 +86,7 @@ class TileAccess {
   JAXOPS_DEVICE void fetch(const Array& array, char* start, uint32_t (&bits)[K]) const {
     if (!takes_vectors(array)) {
       return with_scalars(array, start,
-                          [&](auto at, auto is_there) { array.fetch(at, is_there, bits); });
+                          [&](auto at, auto is_there) { stored(array).fetch(at, is_there, bits); });
     }
     // Lanes read apart, but the cache keeps each line until all of it has been used.
     const auto load = [&](int vectors) {
@@ -99,16 +97,16 @@ class TileAccess {
         put(k < vectors && k * (K / vectors) < slot.own_count(piece) ? own[k] : Vector{}, k, bits);
       }
     };
-    array.is_half() ? load(2) : load(4);
+    stored(array).is_half() ? load(2) : load(4);
   }
 
   // Gives the steps in the scan's order, with `padding` beyond the sequence.
   JAXOPS_DEVICE void arrange(const Array& array, float padding, const uint32_t (&bits)[K],
                              float (&steps)[K]) const {
     if (takes_vectors(array)) {
-      array.decode<2>(bits, steps);
+      stored(array).template decode<2>(bits, steps);
     } else {
-      array.decode(bits, steps);
+      stored(array).decode(bits, steps);
       if (place.tiling.takes_turns) trade_scalars<true>(steps);
     }
     if (!piece.is_whole) {
@@ -122,10 +120,10 @@ class TileAccess {
     flip(steps);
     if (!takes_vectors(array)) {
       if (place.tiling.takes_turns) trade_scalars<false>(steps);
-      with_scalars(array, start, [&](auto at, auto is_there) { array.store(at, is_there, steps); });
-    } else if (array.is_half()) {
+      with_scalars(array, start, [&](auto at, auto is_there) { stored(array).store(at, is_there, steps); });
+    } else if (stored(array).is_half()) {
       uint32_t pairs[K / 2];
-      array.encode(steps, pairs);
+      stored(array).encode(steps, pairs);
       store_vectors(start + piece.tile * array.tile_bytes, pairs);
     } else {
       store_vectors(start + piece.tile * array.tile_bytes, steps);
@@ -156,18 +154,18 @@ class TileAccess {
     }
   }
 
+  JAXOPS_DEVICE static Floats<float> stored(const Array& array) { return array.as<kVariant>(); }
   JAXOPS_DEVICE bool takes_vectors(const Array& array) const {
-    return array.has_vectors && piece.fills_vectors;
+    if (kVariant & (kRows | kColumns | kTurns)) return (kVariant & kRows) != 0;
+    return array.has_vectors && (piece.is_whole || in_all_lanes(piece.count % 8 == 0));
   }
   // Calls `use(at, is_there)`, which are functions of an element's number.
   template <class Use>
   JAXOPS_DEVICE void with_scalars(const Array& array, char* start, Use use) const {
-    const bool takes_turns = place.tiling.takes_turns;
-    const int skipped = takes_turns ? place.slot_in_warp() : slot.rank * K;
-    const int spacing = takes_turns ? place.tiling.slots_in_warp : 1;
+    const int spacing = place.tiling.team, skipped = place.slot() & (spacing - 1);
     char* first = start + piece.tile * array.tile_bytes;
     const auto at = [&] {
-      if constexpr (kTakesAnyStrides) {
+      if constexpr (kVariant == kGeneral) {
         first = opaque(first + skipped * array.step_bytes);
         return [&](int k, int) { return first + array.offsets[k]; };
       } else {
@@ -185,7 +183,7 @@ class TileAccess {
   JAXOPS_DEVICE void store_vectors(char* first, const Word (&words)[N]) const {
     constexpr int kVectors = N / 4;
     const int in_warp = place.tiling.slots_in_warp, turn = opaque(place.slot_in_warp());
-    const int of_first_slot = (thread_index() % kWarp - turn) * kVectors;
+    const int of_first_slot = kVariant & kRows ? 0 : (thread_index() % kWarp - turn) * kVectors;
     const auto entry = [&](int index) -> Vector& {
       return own_warps<Vector>()[index ^
                                  (index >> 3 & 3)];  // so that eight lanes meet different banks
@@ -227,7 +225,7 @@ class TileAccess {
 
   template <class Item>
   JAXOPS_DEVICE Item* own_warps() const {
-    return exchange.of_warp_with<Item, kWarp * kRow * sizeof(float) / sizeof(Item)>(thread_index());
+    return exchange.of_warp<Item, kWarp * kRow * sizeof(float) / sizeof(Item)>();
   }
 
   const Place& place;
