@@ -103,12 +103,14 @@ class Floats {
   }
 
   JAXOPS_ANYWHERE bool is_given() const { return item_bytes; }
+  bool is_aligned() const { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
   bool is_bfloat16() const { return item_bytes == 2 && !is_float16_; }
   // The same, where the compiler is to know how it is stored.
   template <Variant kVariant>
   JAXOPS_DEVICE Floats as() const {
     Floats known = *this;
     if (kVariant & kBfloat16) known.item_bytes = 2, known.is_float16_ = false;
+    if (kVariant & kFloat32) known.item_bytes = 4, known.one_ = 1;
     return known;
   }
   JAXOPS_DEVICE bool is_half() const { return kMayBeHalf && item_bytes == 2; }
@@ -127,6 +129,16 @@ class Floats {
       }
     };
     is_half() ? load(uint16_t()) : load(Bits<T>());
+  }
+  // The same for neighbours, whose address is a multiple of their size. They are for `decode<2>`.
+  template <int K>
+  JAXOPS_DEVICE void fetch_vector(const char* at, Bits<T> (&bits)[K]) const {
+    const auto load = [&](auto words) {
+      words = *reinterpret_cast<const decltype(words)*>(at);
+      JAXOPS_UNROLL
+      for (int k = 0; k < K; ++k) bits[k] = k * sizeof(T) < sizeof(words) ? words[k] : 0;
+    };
+    is_half() ? load(Pack<Bits<T>, K / 2>()) : load(Pack<Bits<T>, K>());
   }
   // Each word of a half type holds `kEach` elements.
   template <int kEach = 1, int K>

@@ -40,7 +40,7 @@ class BlockScan {
       : tiling_(tiling), exchange_(exchange), kept_(kept), earlier_(own) {
     if (tiling.slots_in_warp == 1) return;
     const int thread = thread_index();
-    JAXOPS_UNROLL_BY(kVariant & kRows ? kWarpBits : 1)
+    JAXOPS_UNROLL_BY((kVariant & (kRows | kPacked)) == kRows ? kWarpBits : 1)
     for (int reach = tiling.columns; reach <= tiling.lane_mask; reach *= 2) {
       const Steps both = shuffle(own, thread - kSign * reach).then(own);
       own = rank() >= reach ? both : own;

@@ -41,7 +41,8 @@ struct Plain {
   JAXOPS_DEVICE static Plain zero() { return {0}; }
   // Zero times an infinity is zero, as in Extended.
   JAXOPS_DEVICE Plain times_or_zero(Plain other) const {
-    return {number == 0 && std::fabs(other.number) == kInfinity<T> ? 0 : number * other.number};
+    const bool erases = (number == 0) & (std::fabs(other.number) == kInfinity<T>);
+    return {number * (erases ? 0 : other.number)};
   }
   JAXOPS_DEVICE Plain times_plus(Plain earlier, Plain other) const {
     return times_or_zero(earlier).plus(other);

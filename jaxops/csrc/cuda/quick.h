@@ -287,22 +287,29 @@ class QuickLogSumExp : QuickByRule<R> {
   }
   JAXOPS_DEVICE float retreat(const OwnSteps* x, Starts starts, bool exclusive, Monoid state) {
     OwnSteps shares;  // of the step in the peak, or if negative, of the last peak in the step
+    float peak = state.peak, sum = state.rest + 1;
     JAXOPS_UNROLL
     for (int k = 0; k < K; ++k) {
-      const Monoid before = starts.at(k) ? Monoid::none() : state;
-      state = R::advance(before, &x[0][k]);
-      const float share = R::share_between(before.peak, x[0][k]);
-      const float sum = (exclusive ? before : state).rest + 1;
-      shares[k] = x[0][k] > before.peak ? -share : share;
-      own_[k] = sum == 0 ? 0 : x[1][k] * quick_reciprocal(sum);
+      if (starts.at(k)) peak = Monoid::none().peak;
+      const float fall = (peak - x[0][k]) * kExpUnits<float>;
+      shares[k] = std::copysign(quick_exp2(-std::fabs(fall)), fall);
+      peak = std::fmax(peak, x[0][k]);
+    }
+    JAXOPS_UNROLL
+    for (int k = 0; k < K; ++k) {
+      const float before = starts.at(k) ? 0 : sum;
+      sum = std::signbit(shares[k]) ? std::fma(before, -shares[k], 1.0f) : before + shares[k];
+      const float shown = exclusive ? before : sum;
+      own_[k] = quick_reciprocal(shown == 0 ? kInfinity<float> : shown);
     }
     float later = 0;
     JAXOPS_UNROLL
     for (int k = K - 1; k >= 0; --k) {
-      const bool rises = reinterpret<int32_t>(shares[k]) < 0;
-      const float adjoint = (starts.after(k) ? 0 : later) + (exclusive ? 0 : own_[k]);
+      const bool rises = std::signbit(shares[k]);
+      const float own = x[1][k] * own_[k];
+      const float adjoint = (starts.after(k) ? 0 : later) + (exclusive ? 0 : own);
       const float part = adjoint * std::fabs(shares[k]);
-      later = (rises ? part : adjoint) + (exclusive ? own_[k] : 0);
+      later = (rises ? part : adjoint) + (exclusive ? own : 0);
       own_[k] = rises ? adjoint : part;
     }
     return later;

@@ -99,6 +99,7 @@ struct Backward {
       if (thread.saves(kBackwards)) carry = Carries::of(saved_carry(thread).monoid, false);
     }
     sweep(thread);
+    thread.next_state = thread.kept().state;
     JAXOPS_UNROLL_BY(1)
     for (int turn = thread.turns_back - 1; turn >= 0; --turn) {
       go_back(thread, thread.place.tile + turn, turn > 0);
@@ -116,12 +117,21 @@ struct Backward {
  private:
   // The next tile's arrays are fetched as soon as there are registers for them.
   enum Moment { kAtOnce, kBeforeScan, kAmidStores };
-  static constexpr Moment kOfGrad = R::kInputs == 1 ? kAtOnce : kAmidStores;
-  static constexpr Moment kOfInputs = R::kInputs == 1 || Thread::kIsPacked ? kOfGrad : kBeforeScan;
+  static constexpr Moment kOfInputs = Moment(R::kInputs - 1 + Thread::kIsPacked);
+  static constexpr Moment kOfGrad = R::kInputs == 1 ? kOfInputs : kAmidStores;
   template <Moment kNow>
   JAXOPS_DEVICE static void fetch_next(Thread& thread, int tile, bool has_next) {
     if (kNow == kOfInputs) thread.fetch_inputs(tile - 1, has_next);
-    if (kNow == kOfGrad) thread.fetch_grad(tile - 1, has_next);
+    if (kNow != kOfGrad) return;
+    thread.fetch_grad(tile - 1, has_next);
+    // The total of a tile starts afresh, unless from the initial state.
+    const bool has_state = has_next && (!thread.problem.finds_states || tile == 1);
+    thread.next_state = has_state && thread.saves(kForwards) ? thread.saved_state(tile - 1) : Thread::States::none();
+  }
+
+  JAXOPS_DEVICE static void take_grad_and_state(Thread& thread) {
+    thread.take_grad();
+    thread.kept().state = thread.next_state;
   }
 
   JAXOPS_DEVICE void sweep(Thread& thread) const {
@@ -133,20 +143,20 @@ struct Backward {
       if (!is_last || thread.turns_back) thread.fetch_inputs(is_last ? thread.first_back() : tile + 1);
       if (!problem.finds_states) thread.save_state(tile);
       thread.scan_states();
-      if (!problem.totals_parts) thread.save_total(tile);
+      if (!problem.totals_parts) thread.save_state(tile), thread.kept().state = Thread::States::none();
     }
     if (problem.finds_states && problem.totals_parts) thread.save_state(thread.place.tile);
   }
 
   JAXOPS_DEVICE void go_back(Thread& thread, int tile, bool has_next) const {
     thread.take_inputs(tile);
-    if (kOfGrad == kAtOnce) thread.take_grad();
+    if (kOfGrad != kAmidStores) take_grad_and_state(thread);
     fetch_next<kAtOnce>(thread, tile, has_next);
     Carries& carry = thread.kept().carry;
     Monoid before = Monoid::none();
     Carry later;
     const auto own_carry = [&] {
-      if (kOfGrad != kAtOnce) thread.take_grad();
+      if (kOfGrad == kAmidStores) take_grad_and_state(thread);
       const Carries total = carry_total(thread, before);
       fetch_next<kBeforeScan>(thread, tile, has_next);
       return total;
@@ -166,21 +176,12 @@ struct Backward {
     }
     if (!problem.finds_carries) return write_gradients(thread, before, later, tile, has_next);
     fetch_next<kAmidStores>(thread, tile, has_next);
-    if (R::kCarryNeedsStates) {
-      thread.kept().state = state_for_next(thread, tile, has_next);
-    } else if (!problem.totals_parts) {
-      thread.save_total(tile);
-      if (R::kHasInitial && tile == 1) thread.kept().state = state_for_next(thread, tile, has_next);
-    }
+    if (problem.finds_states && !problem.totals_parts) thread.save_state(tile);
   }
 
   JAXOPS_DEVICE Span<Carry>& saved_carry(const Thread& thread) const {
     const int from_last = thread.tiling.tiles - thread.tiling.own_tiles - thread.place.tile;
     return problem.carries.spans[thread.place_of_saved(from_last)];
-  }
-  JAXOPS_DEVICE static auto state_for_next(const Thread& thread, int tile, bool has_next) {
-    return has_next && thread.saves(kForwards) ? thread.saved_state(tile - 1)
-                                             : Thread::States::none();
   }
   JAXOPS_DEVICE void write_dinitial(Carry carry) const {
     const Place place(problem.tiling, opaque(block_index()));  // no registers held the first
@@ -196,7 +197,6 @@ struct Backward {
     return Carries::of(total, thread.starts.bits >> 1);
   }
 
-  // It also keeps the state before the next tile, if there is one.
   JAXOPS_DEVICE void write_gradients(Thread& thread, Monoid before, Carry later,
                                      int tile, bool has_next) const {
     bool is_sure = false;
@@ -204,15 +204,11 @@ struct Backward {
     if constexpr (Thread::kIsQuick) {
       is_sure = thread.quick.gradients(thread.x, thread.starts, thread.exclusive(), before, later,
                                        gradients);
-    }
-    const auto state = state_for_next(thread, tile, has_next);
-    if constexpr (Thread::kIsQuick) {
       thread.store(0, gradients[0]);
     }
     fetch_next<kAmidStores>(thread, tile, has_next);
     if constexpr (Thread::kIsQuick && R::kInputs > 1) thread.store(1, gradients[1]);
     sync_warp();  // another lane may have stored what this one is to replace
-    thread.kept().state = state;
     if (!is_sure) retreat<true>(thread, before, later.normalized());
   }
 
@@ -242,13 +238,6 @@ struct Backward {
   }
 };
 
-// Takes the first variant that serves the call.
-template <template <class, Variant> class Pass, class R, Variant kDirection, Variant... kCompiled>
-bool queue_one_of(const Call& call, const typename Pass<R, kGeneral>::Problem& problem, Variants<kCompiled...>) {
-  const Variant variant = problem.variant();
-  return ((serves(kCompiled | kDirection, variant) && (Pass<R, kCompiled | kDirection>::queue(call, problem), true)) || ...);
-}
-
 // The kernel of a pass.
 template <template <class, Variant> class Pass, template <class> class RuleFor>
 void scan_kernel(const Call& call) {
@@ -258,9 +247,10 @@ void scan_kernel(const Call& call) {
   }
   using R = RuleFor<float>;
   const typename Pass<R, kGeneral>::Problem problem(call);
-  if (queue_one_of<Pass, R, kPlain>(call, problem, Compiled{})) return;
+  const auto queue = [&](auto variant) { Pass<R, variant>::queue(call, problem); };
+  if (ScanVariants::take_first(problem.variant(), queue)) return;
   if constexpr (R::kGradientIsReversed) {
-    if (queue_one_of<Pass, R, kReversed>(call, problem, Compiled{})) return;
+    if (ScanVariants::With<kReversed>::take_first(problem.variant(), queue)) return;
   }
   Pass<R, kGeneral>::queue(call, problem);
 }

@@ -234,7 +234,6 @@ class ScanThread {
     join_warps(tiling, scan);
     return scan.before().monoid;
   }
-  JAXOPS_DEVICE void save_total(int tile) const { save_state(tile), kept().state = States::none(); }
 
   JAXOPS_DEVICE States initial_state() const {
     States state = States::none();
@@ -296,6 +295,7 @@ class ScanThread {
   const Slot<K> slot;
   Exchange& exchange;
   int first_ahead, turns_ahead, turns_back;
+  States next_state;  // on the way back
   Piece piece;
   Starts starts;
   T x[kReads][K];

@@ -67,10 +67,10 @@ JAXOPS_DEVICE void walk_tile(const StateTile<T, kOrders>& tile, Pack<T, kOwnStat
 enum Finding { kOutputs, kStates, kAdjoints };
 
 // One walk through a chunk. That of the adjoints goes backwards.
-template <class T, Finding kFinding>
+template <class T, Variant kVariant, Finding kFinding>
 struct Sweep {
   static constexpr int kBlockThreads = kStateThreads, kResidentBlocks = sizeof(T) == 4 ? 3 : 2;
-  using OwnMover = Mover<T, kFinding == kAdjoints ? 2 : 1,
+  using OwnMover = Mover<T, kVariant, kFinding == kAdjoints ? 2 : 1,
                          kFinding == kOutputs  ? 3
                          : kFinding == kStates ? 1
                                                : 2,
@@ -152,7 +152,7 @@ struct Sweep {
       JAXOPS_UNROLL
       for (int i = 0; i < kOwnStates; ++i) {
         // An infinite input makes NaN of a state that is not there.
-        if (walker.state(i) < walker.problem.states) output = std::fma(states[i], c[i], output);
+        if (OwnMover::kIsWhole || walker.state(i) < walker.problem.states) output = std::fma(states[i], c[i], output);
       }
       outputs[t % kOwnSteps] = output;
       if ((t + 1) % kOwnSteps == 0)
@@ -173,12 +173,21 @@ struct Sweep {
   }
 };
 
-// Takes each tile forwards again from its checkpoint, holding the states, and then backwards.
 template <class T>
+struct Gradients {
+  Operand<Floats<T>> state_grad;
+  TileSpans<Decay<T>> adjoints;  // from the last chunk to the first
+  Floats<T> dx, ddelta, dinitial;
+  Floats<T> da;     // (outer, chunks, channels, states)
+  T* of_narrow[2];  // (outer, strips, time, states)
+};
+
+// Takes each tile forwards again from its checkpoint, holding the states, and then backwards.
+template <class T, Variant kVariant>
 struct Backward {
   static constexpr int kBlockThreads = kStateThreads, kResidentBlocks = sizeof(T) == 4 ? 3 : 1;
   static constexpr int kWarps = kStateThreads / kWarp;
-  using OwnMover = Mover<T, 3, 3, kOwnStates>;
+  using OwnMover = Mover<T, kVariant, 3, 3, kOwnStates>;
   using OwnWalker = Walker<T, true>;
   using Tile = typename OwnMover::Tile;
   using States = Pack<T, kOwnStates>;
@@ -203,7 +212,7 @@ struct Backward {
     };
     if (problem.tiles) fetch(walker.end_tile - 1);
     const States rates = walker.rates();
-    States later = walker.entering(state_grad, adjoints, problem.chunks - 1 - walker.chunk),
+    States later = walker.entering(gradients.state_grad, gradients.adjoints, problem.chunks - 1 - walker.chunk),
            of_a = {};
     JAXOPS_UNROLL_BY(1)
     for (int tile = walker.end_tile - 1; tile >= walker.first_tile; --tile) {
@@ -225,16 +234,12 @@ struct Backward {
       store_wide(mover, tile, marks, shared);
       store_narrow(walker, mover, tile, marks, shared);
     }
-    walker.store(da, int64_t(walker.outer) * problem.chunks + walker.chunk, of_a);
-    if (dinitial.is_given() && walker.chunk == 0) walker.store(dinitial, walker.outer, later);
+    walker.store(gradients.da, int64_t(walker.outer) * problem.chunks + walker.chunk, of_a);
+    if (gradients.dinitial.is_given() && walker.chunk == 0) walker.store(gradients.dinitial, walker.outer, later);
   }
 
   StateSpace<T> problem;
-  Operand<Floats<T>> state_grad;
-  TileSpans<Decay<T>> adjoints;  // from the last chunk to the first
-  Floats<T> dx, ddelta, dinitial;
-  Floats<T> da;     // (outer, chunks, channels, states)
-  T* of_narrow[2];  // (outer, strips, time, states)
+  Gradients<T> gradients;
 
  private:
   template <int kEnd, int kFirst, class Walk>
@@ -286,8 +291,8 @@ struct Backward {
       of_delta[k] = std::fma(of_x[k], x[k], of_delta[k] * (1 / kExpUnits<T>));
       of_x[k] *= delta[k];
     }
-    mover.store(dx, tile, marks, of_x);
-    mover.store(ddelta, tile, marks, of_delta);
+    mover.store(gradients.dx, tile, marks, of_x);
+    mover.store(gradients.ddelta, tile, marks, of_delta);
   }
 
   JAXOPS_DEVICE void store_narrow(const OwnWalker& walker, const OwnMover& mover, int tile,
@@ -303,15 +308,22 @@ struct Backward {
     }
     if (!marks.are_plain) sums = mover.without_skipped(sums, marks);
     const int state = walker.group * kBlockStates + thread % kBlockStates, states = problem.states;
-    const int count = state < states ? mover.steps_in(tile) - first : 0;
+    const int count = OwnMover::kIsWhole ? kOwnSteps : state < states ? mover.steps_in(tile) - first : 0;
     const int64_t row = opaque(int(walker.outer * problem.strips + walker.strip)) * problem.length;
-    T* at = opaque(of_narrow[which] + (row + int64_t(tile) * K + first) * states + state);
+    T* at = opaque(gradients.of_narrow[which] + (row + int64_t(tile) * K + first) * states + state);
     JAXOPS_UNROLL
     for (int k = 0; k < kOwnSteps; ++k) {
       if (k < count) at[k * states] = sums[k];
     }
   }
 };
+
+// Calls `queue` with the first variant that serves, as a type.
+template <class T, class Queue>
+void with_variant(Variant variant, Queue queue) {
+  using Compiled = std::conditional_t<sizeof(T) == 4, Variants<kWholeTiles | kFloat32, kWholeTiles, kPlain>, Variants<kPlain>>;
+  Compiled::take_first(variant, queue);
+}
 
 template <class T>
 void forward(const Call& call) {
@@ -320,11 +332,14 @@ void forward(const Call& call) {
   StateSpace<T> problem(call, y, workspace);
   problem.last =
       problem.last.result_if_wanted(call, "state", problem.of_state(problem.shape_of(y)));
-  if (problem.chunks > 1) {
-    launch(call, problem.blocks(), Sweep<T, kStates>{problem, true});
-    CarryScans<Decay<T>, Decay<T>>::queue(call, problem.totals, {});
-  }
-  launch(call, problem.blocks(), Sweep<T, kOutputs>{problem, false, problem.shares_of_groups(y)});
+  const Floats<T> shares = problem.shares_of_groups(y);
+  with_variant<T>(problem.variant(shares), [&](auto variant) {
+    if (problem.chunks > 1) {
+      launch(call, problem.blocks(), Sweep<T, variant, kStates>{problem, true});
+      CarryScans<Decay<T>, Decay<T>>::queue(call, problem.totals, {});
+    }
+    launch(call, problem.blocks(), Sweep<T, variant, kOutputs>{problem, false, shares});
+  });
 }
 
 template <class T>
@@ -338,8 +353,7 @@ void backward(const Call& call) {
   const auto shares_of_strips = [&](std::string_view name) {
     return call.result(name).as<T>({problem.outer, problem.strips, problem.length, problem.states});
   };
-  const Backward<T> pass{
-      problem,
+  const Gradients<T> gradients{
       Array::if_given(call, "state_grad", of_state),
       problem.spans(workspace),
       problem.shares_of_groups(dx),
@@ -347,16 +361,18 @@ void backward(const Call& call) {
       Array::result_if_wanted(call, "dinitial", of_state),
       {call.result("da"), {problem.outer, problem.chunks, problem.channels, problem.states}},
       {shares_of_strips("db"), shares_of_strips("dc")}};
-  problem.require_whole(pass.state_grad, problem.states, problem.channels);
-  if (problem.chunks > 1) {
-    Sweep<T, kAdjoints> adjoints{problem, true};
-    adjoints.problem.totals = pass.adjoints;
-    launch(call, problem.blocks(), Sweep<T, kStates>{problem, true});
-    launch(call, problem.blocks(), adjoints);
-    CarryScans<Decay<T>, Decay<T>>::queue(call, problem.totals, pass.adjoints);
-  }
-  launch(call, problem.blocks(), Sweep<T, kStates>{problem, false});
-  launch(call, problem.blocks(), pass);
+  problem.require_whole(gradients.state_grad, problem.states, problem.channels);
+  with_variant<T>(problem.variant(gradients.dx, gradients.ddelta), [&](auto variant) {
+    if (problem.chunks > 1) {
+      Sweep<T, variant, kAdjoints> adjoints{problem, true};
+      adjoints.problem.totals = gradients.adjoints;
+      launch(call, problem.blocks(), Sweep<T, variant, kStates>{problem, true});
+      launch(call, problem.blocks(), adjoints);
+      CarryScans<Decay<T>, Decay<T>>::queue(call, problem.totals, gradients.adjoints);
+    }
+    launch(call, problem.blocks(), Sweep<T, variant, kStates>{problem, false});
+    launch(call, problem.blocks(), Backward<T, variant>{problem, gradients});
+  });
 }
 
 template <Kernel kInFloats, Kernel kInDoubles>

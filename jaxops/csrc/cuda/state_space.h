@@ -55,6 +55,16 @@ struct StateSpace {
   TileSpans<Decay<T>> spans(Workspace& workspace) const {
     return workspace.spans<Decay<T>>(outer, chunks, checked_product({channels, states}));
   }
+  template <class... Results>
+  Variant variant(const Results&... results) const {
+    const Floats<T> arrays[] = {delta, wide[0], wide[1], narrow[0], narrow[1], results...};
+    const auto all = [&](auto holds) {
+      return std::all_of(std::begin(arrays), std::end(arrays), [&](auto& array) { return !array.is_given() || holds(array); });
+    };
+    const bool is_whole = channels % kWarp == 0 && states == int(groups) * kBlockStates && last_steps == K && !marks.data && narrow[0].is_aligned() && narrow[1].is_aligned();
+    return is_whole * kWholeTiles | all([](auto& array) { return array.is_bfloat16(); }) * kBfloat16 |
+           all([](auto& array) { return array.item_bytes == 4; }) * kFloat32;
+  }
   int64_t blocks() const { return checked_product({outer, chunks, groups, strips}); }
 
   int64_t outer, length, chunk_steps;
@@ -218,13 +228,14 @@ struct StateTile {
 };
 
 // This thread as a mover. It moves the arrays `wide[i]` and `narrow[i]` whose bit i is set.
-template <class T, int kWide, int kNarrow, int kOrders>
+template <class T, Variant kVariant, int kWide, int kNarrow, int kOrders>
 class Mover {
  public:
   using Tile = StateTile<T, kOrders>;
   using Steps = typename Tile::Steps;
   using Array = Operand<Floats<T>>;
   static constexpr int K = Tile::K, kOwnSteps = Tile::kOwnSteps;
+  static constexpr bool kIsWhole = kVariant & kWholeTiles;
 
   JAXOPS_DEVICE Mover(const Walker<T, (kOrders > 1)>& block, Tile& shared)
       : problem_(block.problem),
@@ -248,8 +259,9 @@ class Mover {
   JAXOPS_DEVICE void fetch(int tile) {
     const int64_t first = int64_t(tile) * K;
     const int64_t own = (first + quarter() * kOwnSteps) * problem_.channels + channel_;
-    const auto fetch_wide = [&, count = own_count(tile)](const Array& array, char* row,
+    const auto fetch_wide = [&, count = own_count(tile)](const Array& operand, char* row,
                                                          auto& bits) {
+      const Floats<T> array = stored(operand);
       array.fetch(
           strided(row + own * array.item_bytes, problem_.channels),
           [&](int k) { return k < count; }, bits);
@@ -260,13 +272,17 @@ class Mover {
       if (kWide >> i & 1) fetch_wide(problem_.wide[i], rows_.wide[i], next_wide_[i]);
     }
     if (moves_narrow()) {
-      const Array& array = narrow_array();
+      const Floats<T> array = stored(narrow_array());
       const int64_t element = (first + narrow_step()) * problem_.states + first_state_;
       const char* at = opaque(rows_.narrow[which_narrow()] + element * array.item_bytes);
-      array.fetch([&](int i, int bytes) { return at + i * bytes; },
-                  [count = state_count(tile)](int i) { return i < count; }, next_narrow_);
+      if (kIsWhole) {
+        array.fetch_vector(at, next_narrow_);
+      } else {
+        array.fetch([&](int i, int bytes) { return at + i * bytes; },
+                    [count = state_count(tile)](int i) { return i < count; }, next_narrow_);
+      }
     }
-    if (problem_.marks.data)
+    if (!kIsWhole && problem_.marks.data)
       next_marks_ = opaque(rows_.marks)[uint64_t(first) / kWordSteps * problem_.marks.step];
   }
 
@@ -276,10 +292,10 @@ class Mover {
     const uint32_t beyond = (kAll << steps_in(tile) & kAll) << kWordSteps;
     const uint32_t bits =
         (next_marks_ >> tile % (kWordSteps / K) * K & (kAll | kAll << kWordSteps)) | beyond;
-    const StepMarks marks{bits, in_all_lanes(bits == 0)};
+    const StepMarks marks = kIsWhole ? StepMarks{0, true} : StepMarks{bits, in_all_lanes(bits == 0)};
     const auto decoded = [&](const Array& array, const auto& bits) {
       Steps steps;
-      array.decode(bits, steps.items);
+      stored(array).decode(bits, steps.items);
       return marks.are_plain ? steps : without_skipped(steps, marks);
     };
     const Steps delta = shared.delta[lane()][quarter()] = decoded(problem_.delta, next_delta_);
@@ -293,7 +309,7 @@ class Mover {
     if (kWide & 2) shared.wide[1][lane()][quarter()] = decoded(problem_.wide[1], next_wide_[1]);
     if (moves_narrow()) {
       Pack<T, kOwnStates> own;
-      narrow_array().decode(next_narrow_, own.items);
+      stored(narrow_array()).template decode<1 + kIsWhole>(next_narrow_, own.items);
       if (!marks.are_plain && marks.skips(narrow_step())) own = {};
       JAXOPS_UNROLL
       for (int order = 0; order < kOrders; ++order) {
@@ -314,7 +330,8 @@ class Mover {
     }
     return sums;
   }
-  JAXOPS_DEVICE void store(const Floats<T>& shares, int tile, StepMarks marks, Steps steps) const {
+  JAXOPS_DEVICE void store(const Floats<T>& result, int tile, StepMarks marks, Steps steps) const {
+    const Floats<T> shares = stored(result);
     const int64_t row = opaque(share_) * problem_.length;
     const int64_t step = problem_.channels * shares.item_bytes;
     char* at =
@@ -330,7 +347,7 @@ class Mover {
   }
 
   JAXOPS_DEVICE int steps_in(int tile) const {
-    return tile + 1 < problem_.tiles ? K : problem_.last_steps;
+    return kIsWhole || tile + 1 < problem_.tiles ? K : problem_.last_steps;
   }
   JAXOPS_DEVICE static Steps without_skipped(Steps steps, StepMarks marks) {
     JAXOPS_UNROLL
@@ -340,9 +357,12 @@ class Mover {
   }
 
  private:
+  JAXOPS_DEVICE static Floats<T> stored(const Floats<T>& array) { return array.template as<kVariant>(); }
   // A mover of b or c has a walker's states at one step.
   JAXOPS_DEVICE static int which_narrow() { return thread_index() / (K * kWalkers); }
-  JAXOPS_DEVICE static bool moves_narrow() { return kNarrow >> which_narrow() & 1; }
+  JAXOPS_DEVICE static bool moves_narrow() {
+    return (kNarrow == 3 && 2 * K * kWalkers == kStateThreads) || kNarrow >> which_narrow() & 1;
+  }
   JAXOPS_DEVICE static int narrow_step() { return thread_index() / kWalkers % K; }
   JAXOPS_DEVICE int state_count(int tile) const {
     return narrow_step() < steps_in(tile) ? problem_.states - first_state_ : 0;
@@ -354,6 +374,7 @@ class Mover {
     return problem_.narrow[kNarrow == 3 ? which_narrow() & 1 : kNarrow - 1];
   }
   JAXOPS_DEVICE int own_count(int tile) const {
+    if (kIsWhole) return kOwnSteps;
     return channel_ < problem_.channels ? steps_in(tile) - quarter() * kOwnSteps : 0;
   }
 

@@ -27,7 +27,7 @@ struct Tiled : Operand<Floats<T>> {
     const bool rows_align = tiling.merging.rows > 1 ? tiling.length % vector == 0
                                                     : array.outer.are_multiples_of(vector);
     has_vectors = tiling.inner == 1 && array.step == 1 && rows_align &&
-                  reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
+                  array.is_aligned();
   }
 
   bool has_short_strides() const { return offsets[1] <= INT32_MAX; }

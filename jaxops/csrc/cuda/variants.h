@@ -1,6 +1,8 @@
 // A pass is compiled apart for the commonest calls, which are spared the tests for the rest.
 #pragma once
 
+#include <type_traits>
+
 namespace jaxops::gpu {
 
 using Variant = int;
@@ -14,17 +16,29 @@ enum : Variant {
   kRows = 8,       // a warp has one row, which it moves in vectors
   kColumns = 16,   // each thread moves its own steps, one by one
   kTurns = 32,     // a team moves its steps one by one, and trades them
-  kBfloat16 = 64,  // every array has that type
+  kBfloat16 = 64,  // every array of steps has that type
+  kFloat32 = 128,
+  kWholeTiles = 256,  // a selective scan fills its tiles, and marks no step
 };
-
-template <Variant...>
-struct Variants {};
-// The first that serves a call takes it. If none does, the general one will.
-using Compiled = Variants<kRows | kBfloat16, kColumns | kBfloat16, kTurns | kBfloat16, kRows, kColumns, kPlain,
-                          kPacked | kRows, kPacked | kColumns, kPacked, kReversed | kRows, kReversed | kColumns>;
 
 constexpr bool serves(Variant compiled, Variant call) {
   return (compiled & kOptions) == (call & kOptions) && (compiled & ~call) == 0;
 }
+
+template <Variant... kCompiled>
+struct Variants {
+  template <Variant kOption>
+  using With = Variants<(kCompiled | kOption)...>;
+
+  // Gives `queue` the first that serves the call, as a constant. Returns whether one does.
+  template <class Queue>
+  static bool take_first(Variant call, Queue queue) {
+    return ((serves(kCompiled, call) && (queue(std::integral_constant<Variant, kCompiled>()), true)) || ...);
+  }
+};
+
+// The general variant takes what none of these does.
+using ScanVariants = Variants<kRows | kBfloat16, kColumns | kBfloat16, kTurns | kBfloat16, kRows, kColumns, kPlain,
+                          kPacked | kRows, kPacked | kColumns, kPacked, kReversed | kRows, kReversed | kColumns>;
 
 }  // namespace jaxops::gpu
