@@ -90,6 +90,7 @@ def test_any_shape_format_and_direction(data):
     [
         (3, 5, 70, 3),
         (2, 27, 32, 16),
+        (1, 208, 32, 32),
         (2, 128, 5, 1),
         (1, 203, 37, 5),
         (1, 8300, 2, 5),
@@ -106,6 +107,13 @@ def test_each_plan_of_the_selective_scan(sizes, is_packed, x64):
     else:  # so that a state outlasts many tiles
         sample = sample.replace(a=sample.arrays["a"] / 300)
     check_kernel_against_float64(BY_NAME["selective_scan"], sample)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("length", [47, 48])
+def test_a_selective_scan_of_half_types_in_whole_tiles_or_not(length, dtype, x64):
+    sample = Sample(**state_space(np.random.default_rng(0), (2,), length, 32, 16))
+    check_kernel_against_float64(BY_NAME["selective_scan"], sample, [dtype])
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (5, 1), (2, 1, 1), (2, 1, 3)])

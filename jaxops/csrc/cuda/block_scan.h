@@ -49,7 +49,8 @@ class BlockScan {
   }
 
   JAXOPS_DEVICE void leave_total() const {
-    const Steps total = !(kVariant & kColumns) && tiling_.slots_in_warp > 4 ? earlier_.normalized() : earlier_;
+    const Steps total =
+        !(kVariant & kColumns) && tiling_.slots_in_warp > 4 ? earlier_.normalized() : earlier_;
     if (rank() == 0) entry(0) = total;
   }
   // The keeper replaces each warp's total with what comes before the warp.

@@ -52,8 +52,8 @@ struct Plain {
   JAXOPS_DEVICE T value() const { return number; }
 };
 
-// mantissa * 2^exponent. What passes from thread to thread is in these, since a GPU may be 64
-// times slower in float64.
+// mantissa * 2^exponent. The products that pass from thread to thread are in these, since they
+// outgrow even float64.
 //
 // A zero is marked in the exponent, so it erases whatever the mantissa holds. Nothing erases a NaN
 // in the exponent. The mantissa may drift for a few dozen products, and must then be `normalized`.

@@ -13,7 +13,6 @@ namespace jaxops::gpu {
 struct Planner {
   Tiling plan() const {
     std::optional<Tiling> best;
-    /*TMP*/ if (const char* e = getenv("PLAN")) { int c, s, o, m; sscanf(e, "%d,%d,%d,%d", &c, &s, &o, &m); Tiling t(view, steps, c, s, m ? Merging{m, 1} : Merging{}); return o ? t.split(o) : t; }
     double least = 0;
     const auto consider = [&](const Tiling& tiling) {
       const double cost = cycles(tiling);
@@ -31,7 +30,6 @@ struct Planner {
         }
       }
     }
-    /*TMP*/ if (getenv("SHOW")) printf("plan %d,%d,%d,%d\n", best->column_bits, best->slot_bits, best->is_split() ? best->own_tiles : 0, best->merging.rows), fflush(stdout);
     return *best;
   }
 
@@ -44,7 +42,7 @@ struct Planner {
   static constexpr int kMultiprocessors = 132, kSectorBytes = 32;
   // In cycles of a multiprocessor, for one array.
   static constexpr double kBytesPerCycle = 16.5, kWorkOfTile = 400, kWaitOfTile = 450,
-                          kWaitOfBlock = 400, kLaunches = 6000;
+                          kWaitOfBlock = 400, kLaunches = 4500;
 
   // Into parts that keep every multiprocessor busy. They add up to an eighth more tiles.
   static Tiling split(const Tiling& whole) {
@@ -78,9 +76,10 @@ struct Planner {
     const double tiles = tiling.own_tiles;
     const double bytes = double(view.elements()) * item_bytes * overfetch(tiling) / blocks / tiles;
     const bool has_vectors = view.inner == 1 && tiling.length * item_bytes % 16 == 0;
-    const double work = kWorkOfTile * (has_vectors          ? 1
-                                       : tiling.takes_turns ? 1.5
-                                                            : 1 + 0.1 * tiling.slots_in_warp);
+    const double access = has_vectors          ? 1
+                          : tiling.takes_turns ? 1.5
+                                               : 1 + 0.1 * tiling.slots_in_warp;
+    const double work = kWorkOfTile * access * (tiling.period ? 1.8 : 1);
     const double each = std::max(bytes / kBytesPerCycle, work) + work / 4;
     const double queue = std::ceil(blocks / kMultiprocessors), waves = std::ceil(queue / 2);
     const double once = tiles * (queue * each + waves * kWaitOfTile) + waves * kWaitOfBlock;

@@ -1,7 +1,8 @@
 // A thread's steps of a scan, in registers and in plain floats.
 //
 // A function that cannot vouch for what it finds says so, or asks for it `with_care`. That thread
-// alone then takes those steps again, by the rule in `monoids.h`. A step's inputs are `x[i][k]`, and then its `grad`.
+// alone then takes those steps again, by the rule in `monoids.h`. A step's inputs are `x[i][k]`,
+// and then its `grad`.
 #pragma once
 
 #include "cuda/monoids.h"
@@ -99,11 +100,12 @@ class QuickAffine {
 
   template <class WithCare>
   JAXOPS_DEVICE Carry carry_total(const OwnSteps* x, Starts starts, bool exclusive, Monoid,
-                                 WithCare with_care) const {
+                                  WithCare with_care) const {
     float later = 0;
     JAXOPS_UNROLL
     for (int k = K - 1; k >= 0; --k) retreat(x, k, starts, exclusive, later);
-    const Carry total = {gain_, Number::of_normal(later, -kPower)};  // a run that ends here needs no gain
+    const Carry total = {gain_,
+                         Number::of_normal(later, -kPower)};  // a run that ends here needs no gain
     if (is_gain_sure_ & is_sure(later)) return total;
 
     const uint32_t cuts = (starts.bits & ~1) | zeros_of(x[0]) << (kIsProduct && exclusive);
@@ -229,10 +231,10 @@ class QuickLogSumExp : QuickByRule<R> {
 
   template <class WithCare>
   JAXOPS_DEVICE Carry carry_total(const OwnSteps* x, Starts starts, bool exclusive, Monoid state,
-                                 WithCare with_care) {
+                                  WithCare with_care) {
     const Settling run(state, peak_, starts);
-    const float later = run.is_settled ? retreat_settled(x, exclusive, run)
-                                       : retreat(x, starts, exclusive, state);
+    const float later =
+        run.is_settled ? retreat_settled(x, exclusive, run) : retreat(x, starts, exclusive, state);
     if (!(std::fabs(later) < kInfinity<float>)) return with_care();
     return {run.is_settled ? run.peak : state.peak, R::Number::of(later)};
   }

@@ -2,11 +2,11 @@
 //
 // A thread folds its steps, the block scans those totals, and the thread takes its steps again from
 // what came before them. A bundle carries its sequences from tile to tile. If they are few and
-// long, they are split among bundles: one launch finds the tiles' totals, a small one turns those
+// long, they are split among bundles: one launch finds the parts' totals, a small one turns those
 // into carries, and a last one writes the results.
 #pragma once
 
-#include "cuda/scan_problem.h"
+#include "cuda/scan_thread.h"
 
 namespace jaxops::gpu {
 
@@ -15,14 +15,16 @@ struct Forward {
   using Thread = ScanThread<R, kForwards, kVariant>;
   using Problem = typename Thread::Problem;
   static constexpr int kBlockThreads = kThreads, K = Thread::K;
-  static constexpr int kResidentBlocks =
-      Thread::kReads == 1 && !(kVariant & (kPacked | kTurns)) ? kResidentLightScans : kResidentScans;
+  static constexpr int kResidentBlocks = Thread::kReads == 1 && !(kVariant & (kPacked | kTurns))
+                                             ? kResidentLightScans
+                                             : kResidentScans;
   using Shared = typename Thread::Shared;
 
   static void queue(const Call& call, const Problem& problem) {
     if (problem.tiling.is_split()) {
       launch(call, problem.tiling.blocks(), Forward{problem.finding(true, false)});
-      CarryScans<typename R::Monoid, typename R::Carry>::queue(call, problem.totals_of_states(), {});
+      CarryScans<typename R::Monoid, typename R::Carry>::queue(call, problem.totals_of_states(),
+                                                               {});
     }
     launch(call, problem.tiling.blocks(), Forward{problem});
   }
@@ -126,7 +128,8 @@ struct Backward {
     thread.fetch_grad(tile - 1, has_next);
     // The total of a tile starts afresh, unless from the initial state.
     const bool has_state = has_next && (!thread.problem.finds_states || tile == 1);
-    thread.next_state = has_state && thread.saves(kForwards) ? thread.saved_state(tile - 1) : Thread::States::none();
+    thread.next_state = has_state && thread.saves(kForwards) ? thread.saved_state(tile - 1)
+                                                             : Thread::States::none();
   }
 
   JAXOPS_DEVICE static void take_grad_and_state(Thread& thread) {
@@ -140,10 +143,13 @@ struct Backward {
       const int tile = thread.first_ahead + turn;
       const bool is_last = turn + 1 == thread.turns_ahead;
       thread.take_inputs(tile);
-      if (!is_last || thread.turns_back) thread.fetch_inputs(is_last ? thread.first_back() : tile + 1);
+      const int next = is_last ? thread.first_back() : tile + 1;
+      if (!is_last || thread.turns_back) thread.fetch_inputs(next);
       if (!problem.finds_states) thread.save_state(tile);
       thread.scan_states();
-      if (!problem.totals_parts) thread.save_state(tile), thread.kept().state = Thread::States::none();
+      if (problem.totals_parts) continue;
+      thread.save_state(tile);
+      thread.kept().state = Thread::States::none();
     }
     if (problem.finds_states && problem.totals_parts) thread.save_state(thread.place.tile);
   }
@@ -167,7 +173,7 @@ struct Backward {
       join_warps(thread.tiling, carries);
       later = carries.before().monoid;
     } else {
-      const auto total = thread.total();
+      const auto total = thread.total();  // the two scans share their barriers
       const Carries of_carry = own_carry();
       const auto states = thread.scan_of(total);
       const BackwardScan carries(thread.tiling, thread.exchange, of_carry, carry);
@@ -197,8 +203,8 @@ struct Backward {
     return Carries::of(total, thread.starts.bits >> 1);
   }
 
-  JAXOPS_DEVICE void write_gradients(Thread& thread, Monoid before, Carry later,
-                                     int tile, bool has_next) const {
+  JAXOPS_DEVICE void write_gradients(Thread& thread, Monoid before, Carry later, int tile,
+                                     bool has_next) const {
     bool is_sure = false;
     OwnSteps gradients[R::kInputs];
     if constexpr (Thread::kIsQuick) {

@@ -152,7 +152,8 @@ struct Sweep {
       JAXOPS_UNROLL
       for (int i = 0; i < kOwnStates; ++i) {
         // An infinite input makes NaN of a state that is not there.
-        if (OwnMover::kIsWhole || walker.state(i) < walker.problem.states) output = std::fma(states[i], c[i], output);
+        if (OwnMover::kIsWhole || walker.state(i) < walker.problem.states)
+          output = std::fma(states[i], c[i], output);
       }
       outputs[t % kOwnSteps] = output;
       if ((t + 1) % kOwnSteps == 0)
@@ -212,7 +213,8 @@ struct Backward {
     };
     if (problem.tiles) fetch(walker.end_tile - 1);
     const States rates = walker.rates();
-    States later = walker.entering(gradients.state_grad, gradients.adjoints, problem.chunks - 1 - walker.chunk),
+    States later = walker.entering(gradients.state_grad, gradients.adjoints,
+                                   problem.chunks - 1 - walker.chunk),
            of_a = {};
     JAXOPS_UNROLL_BY(1)
     for (int tile = walker.end_tile - 1; tile >= walker.first_tile; --tile) {
@@ -235,7 +237,8 @@ struct Backward {
       store_narrow(walker, mover, tile, marks, shared);
     }
     walker.store(gradients.da, int64_t(walker.outer) * problem.chunks + walker.chunk, of_a);
-    if (gradients.dinitial.is_given() && walker.chunk == 0) walker.store(gradients.dinitial, walker.outer, later);
+    if (gradients.dinitial.is_given() && walker.chunk == 0)
+      walker.store(gradients.dinitial, walker.outer, later);
   }
 
   StateSpace<T> problem;
@@ -308,7 +311,9 @@ struct Backward {
     }
     if (!marks.are_plain) sums = mover.without_skipped(sums, marks);
     const int state = walker.group * kBlockStates + thread % kBlockStates, states = problem.states;
-    const int count = OwnMover::kIsWhole ? kOwnSteps : state < states ? mover.steps_in(tile) - first : 0;
+    const int count = OwnMover::kIsWhole ? kOwnSteps
+                      : state < states   ? mover.steps_in(tile) - first
+                                         : 0;
     const int64_t row = opaque(int(walker.outer * problem.strips + walker.strip)) * problem.length;
     T* at = opaque(gradients.of_narrow[which] + (row + int64_t(tile) * K + first) * states + state);
     JAXOPS_UNROLL
@@ -321,7 +326,9 @@ struct Backward {
 // Calls `queue` with the first variant that serves, as a type.
 template <class T, class Queue>
 void with_variant(Variant variant, Queue queue) {
-  using Compiled = std::conditional_t<sizeof(T) == 4, Variants<kWholeTiles | kFloat32, kWholeTiles, kPlain>, Variants<kPlain>>;
+  using Compiled =
+      std::conditional_t<sizeof(T) == 4, Variants<kWholeTiles | kFloat32, kWholeTiles, kPlain>,
+                         Variants<kPlain>>;
   Compiled::take_first(variant, queue);
 }
 

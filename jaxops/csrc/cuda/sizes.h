@@ -16,8 +16,8 @@ template <class T>
 constexpr int kSteps = sizeof(T) == 4 ? 16 : 4;
 // A sequence of several tiles has at least so many threads, which bounds its working memory.
 constexpr int kLeastRowSlots = 32, kLeastColumnSlots = 8;
-// The blocks on a multiprocessor, which share its registers. A light pass reads one array, and has
-// no runs.
+// The blocks on a multiprocessor, which share its registers. A light pass reads one array, has no
+// runs, and takes no turns.
 constexpr int kResidentScans = 2, kResidentLightScans = 3;
 
 // The selective scan, whose Python knows all of these. A block takes `kWarp` channels.

@@ -59,10 +59,14 @@ struct StateSpace {
   Variant variant(const Results&... results) const {
     const Floats<T> arrays[] = {delta, wide[0], wide[1], narrow[0], narrow[1], results...};
     const auto all = [&](auto holds) {
-      return std::all_of(std::begin(arrays), std::end(arrays), [&](auto& array) { return !array.is_given() || holds(array); });
+      return std::all_of(std::begin(arrays), std::end(arrays),
+                         [&](auto& array) { return !array.is_given() || holds(array); });
     };
-    const bool is_whole = channels % kWarp == 0 && states == int(groups) * kBlockStates && last_steps == K && !marks.data && narrow[0].is_aligned() && narrow[1].is_aligned();
-    return is_whole * kWholeTiles | all([](auto& array) { return array.is_bfloat16(); }) * kBfloat16 |
+    const bool is_whole = channels % kWarp == 0 && states == int(groups) * kBlockStates &&
+                          last_steps == K && !marks.data && narrow[0].is_aligned() &&
+                          narrow[1].is_aligned();
+    return is_whole * kWholeTiles |
+           all([](auto& array) { return array.is_bfloat16(); }) * kBfloat16 |
            all([](auto& array) { return array.item_bytes == 4; }) * kFloat32;
   }
   int64_t blocks() const { return checked_product({outer, chunks, groups, strips}); }
@@ -292,7 +296,8 @@ class Mover {
     const uint32_t beyond = (kAll << steps_in(tile) & kAll) << kWordSteps;
     const uint32_t bits =
         (next_marks_ >> tile % (kWordSteps / K) * K & (kAll | kAll << kWordSteps)) | beyond;
-    const StepMarks marks = kIsWhole ? StepMarks{0, true} : StepMarks{bits, in_all_lanes(bits == 0)};
+    const StepMarks marks =
+        kIsWhole ? StepMarks{0, true} : StepMarks{bits, in_all_lanes(bits == 0)};
     const auto decoded = [&](const Array& array, const auto& bits) {
       Steps steps;
       stored(array).decode(bits, steps.items);
@@ -357,7 +362,9 @@ class Mover {
   }
 
  private:
-  JAXOPS_DEVICE static Floats<T> stored(const Floats<T>& array) { return array.template as<kVariant>(); }
+  JAXOPS_DEVICE static Floats<T> stored(const Floats<T>& array) {
+    return array.template as<kVariant>();
+  }
   // A mover of b or c has a walker's states at one step.
   JAXOPS_DEVICE static int which_narrow() { return thread_index() / (K * kWalkers); }
   JAXOPS_DEVICE static bool moves_narrow() {

@@ -26,8 +26,7 @@ struct Tiled : Operand<Floats<T>> {
     const int vector = 16 / array.item_bytes;
     const bool rows_align = tiling.merging.rows > 1 ? tiling.length % vector == 0
                                                     : array.outer.are_multiples_of(vector);
-    has_vectors = tiling.inner == 1 && array.step == 1 && rows_align &&
-                  array.is_aligned();
+    has_vectors = tiling.inner == 1 && array.step == 1 && rows_align && array.is_aligned();
   }
 
   bool has_short_strides() const { return offsets[1] <= INT32_MAX; }
@@ -120,7 +119,8 @@ class TileAccess {
     flip(steps);
     if (!takes_vectors(array)) {
       if (place.tiling.takes_turns) trade_scalars<false>(steps);
-      with_scalars(array, start, [&](auto at, auto is_there) { stored(array).store(at, is_there, steps); });
+      with_scalars(array, start,
+                   [&](auto at, auto is_there) { stored(array).store(at, is_there, steps); });
     } else if (stored(array).is_half()) {
       uint32_t pairs[K / 2];
       stored(array).encode(steps, pairs);

@@ -22,7 +22,7 @@ struct Merging {
 
 enum Direction { kForwards, kBackwards };
 
-// The length of a sequence.
+// The length of a sequence, as whole tiles and the steps that are left.
 struct Extent {
   static Extent of(int64_t length, int tile_steps) {
     return {int(length / tile_steps), int(length % tile_steps)};
@@ -60,7 +60,8 @@ struct Tiling {
         whole_rows(view.outer / merging.rows),
         whole_columns(view.inner - (merging.columns - 1) * inner),
         whole(Extent::of(length, tile_steps)),
-        partial(Extent::of(merging.rows > 1 ? view.outer % merging.rows * period : length - period, tile_steps)) {
+        partial(Extent::of(merging.rows > 1 ? view.outer % merging.rows * period : length - period,
+                           tile_steps)) {
     for (int k = 0; period && k <= steps; k += period) run_starts |= 1 << k;
     for (int k = 0; k < steps; ++k) {
       const int step = k * slots_in_warp;
@@ -85,7 +86,8 @@ struct Tiling {
       known.slots_in_warp = known.team = kWarp, known.lane_mask = kWarp - 1;
       known.team_steps = kWarp * kSteps<float>;
     }
-    if (kVariant & kColumns) known.takes_turns = false, known.team = 1, known.team_steps = kSteps<float>;
+    if (kVariant & kColumns)
+      known.takes_turns = false, known.team = 1, known.team_steps = kSteps<float>;
     if (kVariant & kTurns) known.takes_turns = true;
     return known;
   }
@@ -118,8 +120,8 @@ struct Tiling {
   int tiles;
   int own_tiles, parts = 1;  // a split sequence has a bundle for each part
   Merging merging;
-  int period;                                       // the length of a merged run, or 0
-  uint32_t run_starts = 0;                          // a bit for each multiple of that
+  int period;                         // the length of a merged run, or 0
+  uint32_t run_starts = 0;            // a bit for each multiple of that
   int64_t whole_rows, whole_columns;  // those after them hold fewer runs
   Extent whole, partial;
   int traded[kSteps<float>] = {};  // where the steps that a thread takes in turn belong
@@ -142,7 +144,8 @@ class Exchange {
 
 // This thread's part of a Tiling.
 struct Place {
-  JAXOPS_DEVICE Place(const Tiling& tiling, uint32_t block, bool may_be_merged = false) : tiling(tiling) {
+  JAXOPS_DEVICE Place(const Tiling& tiling, uint32_t block, bool may_be_merged = false)
+      : tiling(tiling) {
     const int bundle_bits = tiling.column_bits + tiling.slot_bits;
     const int64_t bundle =
         (int64_t(block) << (kThreadBits - bundle_bits)) + (thread_index() >> bundle_bits);
@@ -160,7 +163,9 @@ struct Place {
     is_whole = !may_be_merged || (outer < tiling.whole_rows) & (column < tiling.whole_columns);
   }
 
-  JAXOPS_DEVICE int slot() const { return (thread_index() & tiling.slot_mask) >> tiling.column_bits; }
+  JAXOPS_DEVICE int slot() const {
+    return (thread_index() & tiling.slot_mask) >> tiling.column_bits;
+  }
   JAXOPS_DEVICE int slot_in_warp() const {
     return (thread_index() & tiling.lane_mask) >> tiling.column_bits;
   }

@@ -13,11 +13,11 @@ enum : Variant {
   kGeneral = 4 | kPacked,  // it alone takes `exclusive`, merged columns and strides of over 2 GB
   kOptions = kReversed | kGeneral,
   // The rest are facts about a call, which a variant may assume.
-  kRows = 8,       // a warp has one row, which it moves in vectors
-  kColumns = 16,   // each thread moves its own steps, one by one
-  kTurns = 32,     // a team moves its steps one by one, and trades them
-  kBfloat16 = 64,  // every array of steps has that type
-  kFloat32 = 128,
+  kRows = 8,          // a warp has one row, which it moves in vectors
+  kColumns = 16,      // each thread moves its own steps, one by one
+  kTurns = 32,        // a team moves its steps one by one, and trades them
+  kBfloat16 = 64,     // every array of steps has that type
+  kFloat32 = 128,     // or this one
   kWholeTiles = 256,  // a selective scan fills its tiles, and marks no step
 };
 
@@ -33,12 +33,15 @@ struct Variants {
   // Gives `queue` the first that serves the call, as a constant. Returns whether one does.
   template <class Queue>
   static bool take_first(Variant call, Queue queue) {
-    return ((serves(kCompiled, call) && (queue(std::integral_constant<Variant, kCompiled>()), true)) || ...);
+    return (
+        (serves(kCompiled, call) && (queue(std::integral_constant<Variant, kCompiled>()), true)) ||
+        ...);
   }
 };
 
 // The general variant takes what none of these does.
-using ScanVariants = Variants<kRows | kBfloat16, kColumns | kBfloat16, kTurns | kBfloat16, kRows, kColumns, kPlain,
-                          kPacked | kRows, kPacked | kColumns, kPacked, kReversed | kRows, kReversed | kColumns>;
+using ScanVariants =
+    Variants<kRows | kBfloat16, kColumns | kBfloat16, kTurns | kBfloat16, kRows, kColumns, kPlain,
+             kPacked | kRows, kPacked | kColumns, kPacked, kReversed | kRows, kReversed | kColumns>;
 
 }  // namespace jaxops::gpu
