@@ -29,8 +29,8 @@ emulated = pytest.mark.skipif(not cuda_mode.IS_EMULATED, reason="it is about the
 
 # (outer, length, inner). A tile has 4096 float32 elements, or 1024 of float64.
 VIEWS = {
-    "short columns, merged along the batch": (70, 3, 5),
-    "short rows, merged": (45, 29, 1),
+    "short columns, merged along the batch": (14_001, 3, 5),
+    "short rows, merged": (20_001, 17, 1),
     "rows of a few warps": (5, 700, 1),
     "whole tiles": (2, 4096, 1),
     "a few long rows": (3, 6200, 1),
@@ -56,6 +56,14 @@ def test_each_plan_against_plain_jax_in_float64(name, plan, x64):
     check_kernel_against_float64(
         BY_NAME[name], scan_sample(name, VIEWS[plan], turn % 2 == 1, turn % 4 > 1)
     )
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("plan", [plan for plan in VIEWS if "merged" in plan])
+def test_a_recurrence_merges_if_it_has_no_initial_state(plan, reverse, x64):
+    arrays = scan_sample("linear_recurrence", VIEWS[plan], False, reverse).arrays
+    sample = Sample(a=arrays["a"], b=arrays["b"], axis=1, reverse=reverse)
+    check_kernel_against_float64(BY_NAME["linear_recurrence"], sample, ["float32"])
 
 
 @pytest.mark.parametrize("reverse", [False, True])

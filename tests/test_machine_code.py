@@ -23,10 +23,10 @@ LAYOUTS = [
     ((2, 100, 11), 1, "bfloat16", False, False),
     ((2, 100, 11), 1, "float32", False, False),
     ((2, 100, 11), 1, "float32", True, False),
-    ((700, 5), 1, "float32", False, False),
-    ((70, 5, 9), 1, "float32", False, False),
     ((9000, 1), 0, "float64", True, True),
 ]
+# A recurrence has runs only where so many short sequences are merged.
+MERGED = [(70_000, 2), (20_008, 17), (5000, 2, 16)]
 STATE_SPACES = [
     ((1, 200, 33, 5), "float32"),
     ((2, 21, 3, 17), "bfloat16"),
@@ -76,6 +76,9 @@ def test_every_kernel_against_float64(op, x64):
                 options["exclusive"] = exclusive
                 check(Case(f"segment_{op}", *layout), launched, **options)
             check(Case(op, *layout), launched, **options)
+    if op == "linear_recurrence":
+        for shape in MERGED:
+            check(Case(op, shape, 1, "float32"), launched)
     assert launched == set(functions_in(library_of(f"cuda_{op}")))
 
 

@@ -254,10 +254,10 @@ void scan_kernel(const Call& call) {
   using R = RuleFor<float>;
   const typename Pass<R, kGeneral>::Problem problem(call);
   const auto queue = [&](auto variant) { Pass<R, variant>::queue(call, problem); };
+  using Reversed =
+      std::conditional_t<R::kGradientIsReversed, ScanVariants, Variants<kRows, kColumns>>;
   if (ScanVariants::take_first(problem.variant(), queue)) return;
-  if constexpr (R::kGradientIsReversed) {
-    if (ScanVariants::With<kReversed>::take_first(problem.variant(), queue)) return;
-  }
+  if (Reversed::template With<kReversed>::take_first(problem.variant(), queue)) return;
   Pass<R, kGeneral>::queue(call, problem);
 }
 

@@ -39,9 +39,7 @@ struct Variants {
   }
 };
 
-// The general variant takes what none of these does.
-using ScanVariants =
-    Variants<kRows | kBfloat16, kColumns | kBfloat16, kTurns | kBfloat16, kRows, kColumns, kPlain,
-             kPacked | kRows, kPacked | kColumns, kPacked, kReversed | kRows, kReversed | kColumns>;
+using ScanVariants = Variants<kRows | kBfloat16, kColumns | kBfloat16, kTurns | kBfloat16, kRows,
+                              kColumns, kPlain, kPacked | kRows, kPacked | kColumns, kPacked>;
 
 }  // namespace jaxops::gpu
