@@ -26,7 +26,7 @@ LAYOUTS = [
     ((9000, 1), 0, "float64", True, True),
 ]
 # A recurrence has runs only where so many short sequences are merged.
-MERGED = [(70_000, 2), (20_008, 17), (5000, 2, 16)]
+MERGED = [(70_000, 3), (20_008, 17), (5000, 3, 16)]
 STATE_SPACES = [
     ((1, 200, 33, 5), "float32"),
     ((2, 21, 3, 17), "bfloat16"),

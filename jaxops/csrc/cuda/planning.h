@@ -79,7 +79,7 @@ struct Planner {
     const double access = has_vectors          ? 1
                           : tiling.takes_turns ? 1.5
                                                : 1 + 0.1 * tiling.slots_in_warp;
-    const double work = kWorkOfTile * access * (tiling.period ? 1.8 : 1);
+    const double work = kWorkOfTile * access * (tiling.period ? 2 : 1);
     const double each = std::max(bytes / kBytesPerCycle, work) + work / 4;
     const double queue = std::ceil(blocks / kMultiprocessors), waves = std::ceil(queue / 2);
     const double once = tiles * (queue * each + waves * kWaitOfTile) + waves * kWaitOfBlock;
