@@ -93,10 +93,11 @@ struct ScanProblem {
       writes[i] = {Array::result(call, result_name(i), shape), tiling};
     result_stride = shape.view().length * shape.view().inner * tiling.merging.rows;
     Workspace workspace(call);
+    if (kPass == kBackwards) {
+      carries = workspace.spans<typename R::Carry>(tiling.outer, tiling.tiles, tiling.inner);
+      if (initial.is_given()) dinitial = Array::result(call, "dinitial", shape.with(shape.axis, 1));
+    }
     states = workspace.spans<typename R::Monoid>(tiling.outer, tiling.tiles, tiling.inner);
-    if (kPass == kForwards) return;
-    carries = workspace.spans<typename R::Carry>(tiling.outer, tiling.tiles, tiling.inner);
-    if (initial.is_given()) dinitial = Array::result(call, "dinitial", shape.with(shape.axis, 1));
   }
 
   Tiling plan(const Call& call, const Shape& shape) const {
