@@ -70,4 +70,6 @@ print(np.count_nonzero(np.asarray(sums).view("i")) / sums.size)
 @pytest.mark.medium
 @pytest.mark.parametrize(("flushes", "share"), [("true", 0), ("false", 1)])
 def test_the_kernels_follow_the_flag_of_xla(flushes, share):
+    if share and not hasattr(jax.config, "jax_cpu_flush_subnormals"):
+        pytest.skip("this XLA flushes them whatever the flag says")
     assert float(run_python(ON_EVERY_THREAD, XLA_FLAGS=f"--xla_cpu_ftz={flushes}")) == share

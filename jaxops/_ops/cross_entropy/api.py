@@ -13,6 +13,7 @@ from jaxops._core.arguments import Arguments, ArrayLike, Operand, as_int32_ids
 from jaxops._core.backends import Definition
 from jaxops._core.dtypes import promoted_dtype
 from jaxops._core.op import Implementation, Op, Request, public_bp
+from jaxops._core.sharding import without_deferred_sums
 from jaxops._ops.cross_entropy.chunks import Sharding
 from jaxops._ops.cross_entropy.contract import DIGIT, CrossEntropyContract, CrossEntropyOptions
 from jaxops._ops.cross_entropy.logits import Loss
@@ -170,9 +171,10 @@ def _checked_labels(
                     f"for padding, got {refused.max()}"
                 )
     narrow = jnp.where((labels >= 0) & (narrow < 0), np.iinfo(np.int32).max, narrow)
-    return (
-        narrow if weights is None else jnp.where((narrow >= classes) & (weights == 0), -1, narrow)
-    )
+    if weights is None:
+        return narrow
+    has_no_weight = without_deferred_sums(check.op, weights) == 0
+    return jnp.where((narrow >= classes) & has_no_weight, -1, narrow)
 
 
 def _request(

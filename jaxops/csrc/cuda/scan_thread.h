@@ -10,6 +10,8 @@ template <class R, Direction kPass, Variant kVariant>
 class ScanThread {
  public:
   static constexpr bool kIsPacked = kVariant & kPacked;
+  // A rule that takes no ids has runs only where sequences are merged, and those fill one tile.
+  static constexpr bool kIsOneTile = R::kHasInitial && kIsPacked && kVariant != kGeneral;
   using Problem = ScanProblem<R, kPass>;
   using T = typename R::T;
   using Monoid = typename R::Monoid;
@@ -202,6 +204,7 @@ class ScanThread {
   JAXOPS_DEVICE static T padding(int i) { return i < R::kInputs ? R::padding(i) : 0; }
   JAXOPS_DEVICE void plan_turns() {
     first_ahead = place.tile, turns_ahead = problem.turns_ahead, turns_back = problem.turns_back;
+    if (kIsOneTile) turns_ahead = kPass == kForwards, turns_back = kPass == kBackwards;
     if (!has_marks() || !problem.skips_runs) return;
     if (problem.finds_states) {
       turns_ahead = tiles_to_restart(kBackwards);

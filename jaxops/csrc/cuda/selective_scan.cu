@@ -193,6 +193,7 @@ struct Backward {
   using Tile = typename OwnMover::Tile;
   using States = Pack<T, kOwnStates>;
   static constexpr int K = Tile::K, kOwnSteps = Tile::kOwnSteps;
+  static constexpr int kFetchAt = OwnMover::kIsWhole ? K / 4 : K / 2;  // steps before a tile's end
   struct Shared {
     Tile tile;
     typename Tile::Parts of_inputs, of_deltas;
@@ -226,11 +227,11 @@ struct Backward {
         for (int t = 0; t < K; ++t) states[t + 1] = walk.advance(t, states[t]);
         sync_warp();  // only so that the compiler finds the gates again: no registers are left for
                       // them
-        differentiate<K, K / 2>(walk, states, later, of_a, shared);
+        differentiate<K, kFetchAt>(walk, states, later, of_a, shared);
       });
       fetch(tile - 1);  // into the registers that those states have left
       walk_tile(shared.tile, rates, marks, [&](const auto& walk) {
-        differentiate<K / 2, 0>(walk, states, later, of_a, shared);
+        differentiate<kFetchAt, 0>(walk, states, later, of_a, shared);
       });
       sync_block();
       store_wide(mover, tile, marks, shared);
