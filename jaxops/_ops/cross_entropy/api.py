@@ -173,7 +173,7 @@ def _checked_labels(
     narrow = jnp.where((labels >= 0) & (narrow < 0), np.iinfo(np.int32).max, narrow)
     if weights is None:
         return narrow
-    has_no_weight = without_deferred_sums(check.op, weights) == 0
+    has_no_weight = without_deferred_sums(check.op, jnp.asarray(weights)) == 0
     return jnp.where((narrow >= classes) & has_no_weight, -1, narrow)
 
 
